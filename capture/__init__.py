@@ -1,0 +1,1 @@
+"""Recording: host probing, the lifetime of the target, and the backends."""

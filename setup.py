@@ -1,0 +1,33 @@
+"""Finds the packages and their C code, so that none can be left out of the wheel."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+ROOTS = {"ptcap": "src/ptcap", "ptcap.capture": "capture", "ptcap.reader": "reader"}
+
+PACKAGES = {
+    ".".join([name, *marker.parent.relative_to(root).parts]): marker.parent
+    for name, root in ROOTS.items()
+    for marker in sorted(Path(root).rglob("__init__.py"))
+}
+
+# The C files in a package's native/ folder become its _native module.
+EXTENSIONS = [
+    Extension(
+        f"{name}._native",
+        sources=sorted(map(str, folder.glob("native/*.c"))),
+        depends=sorted(map(str, folder.glob("native/*.h"))),
+        extra_compile_args=["-O2", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden"],
+    )
+    for name, folder in PACKAGES.items()
+    if any(folder.glob("native/*.c"))
+]
+
+setup(
+    packages=list(PACKAGES),
+    package_dir=ROOTS,
+    package_data={"": ["py.typed", "*.pyi", "*.html", "*.css", "*.js", "*.bin"]},
+    include_package_data=False,
+    ext_modules=EXTENSIONS,
+)

@@ -1,0 +1,106 @@
+"""The `ptcap` command: finds a subcommand's module, and turns errors into an exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+import ptcap
+from ptcap.errors import LaunchError, PtcapError, UsageError
+from ptcap.text import printable
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+# Each is the `command` of the module of its name. They are described here, so that listing
+# them imports none.
+COMMANDS = {
+    "run": "Record a command into a session",
+    "attach": "Record a running process, and leave it running",
+    "extract": "Make a session from any perf.data",
+    "doctor": "What this machine can record, why not, and the fix",
+    "info": "What is in a session",
+    "maps": "The mappings of a session",
+    "verify": "Whether a session is whole",
+    "report": "What ran, and how often",
+    "history": "The last things that ran",
+    "packets": "The PT packets",
+    "export": "Write a session in another tool's format",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"ptcap.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        from click.shell_completion import CompletionItem
+
+        names = [name for name in COMMANDS if name.startswith(incomplete)]
+        items = [CompletionItem(name, help=COMMANDS[name]) for name in names]
+        return items + click.Command.shell_complete(self, ctx, incomplete)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(ptcap.__version__, message="ptcap %(version)s")
+def cli() -> None:
+    """Record every branch a program takes, as Intel Processor Trace.
+
+    \b
+    Examples:
+      ptcap run -o out -- ./target arg    record a program
+      ptcap report out                    see what ran
+      ptcap doctor                        see what this machine can record
+    """
+
+
+def main() -> NoReturn:
+    """Run the command line and exit."""
+    # `run` passes on its target's status, so its own failures keep out of the usual range.
+    failure, bad_usage = (125, 125) if sys.argv[1:2] == ["run"] else (1, 2)
+    try:
+        status = cli.main(prog_name="ptcap", standalone_mode=False)
+        if sys.stdout:
+            sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        status = bad_usage
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
+        status = failure
+    except LaunchError as error:
+        _complain(error)
+        status = 127 if error.errno == errno.ENOENT else 126
+    except PtcapError as error:
+        _complain(error)
+        status = bad_usage if isinstance(error, UsageError) else failure
+    except OSError as error:
+        _complain(PtcapError(str(error)))
+        status = failure
+    sys.exit(status or 0)
+
+
+def _complain(error: PtcapError) -> None:
+    lines = [f"ptcap: {printable(error.problem)}"]
+    if error.remedy:
+        lines.append(f"  fix: {printable(error.remedy)}")
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        click.echo("\n".join(lines), err=True)
