@@ -1,0 +1,1 @@
+"""What ran, from a session."""
