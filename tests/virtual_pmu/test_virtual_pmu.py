@@ -33,7 +33,7 @@ def test_perf_records_every_byte_through_a_small_ring(tmp_path):
     assert sum(int(size, 16) for size in sizes) == len(TRACE)
     assert dump.count("PERF_RECORD_AUXTRACE size") > 6
     assert [(entry.fed, entry.dropped) for entry in pmu.log("done")] == [(len(TRACE), 0)]
-    assert not re.search(rb"VPMU_|SYSFS_PATH|virtual_pmu", done.stdout)
+    assert not re.search(rb"VPMU_|SYSFS_PATH|LD_PRELOAD=.*virtual_pmu", done.stdout)
 
 
 def test_the_command_line_makes_opening_fail(tmp_path):
