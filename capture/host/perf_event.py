@@ -1,0 +1,104 @@
+"""The perf_event_open system call, its ioctls and its mappings."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import fcntl
+import mmap
+import os
+import struct
+from typing import NamedTuple
+
+SYS_PERF_EVENT_OPEN = 298
+PERF_FLAG_FD_CLOEXEC = 8
+PERF_TYPE_HARDWARE, PERF_TYPE_SOFTWARE, PERF_TYPE_RAW = 0, 1, 4
+PERF_COUNT_SW_DUMMY = 9
+
+IOC_ENABLE, IOC_DISABLE, IOC_SET_OUTPUT = 0x2400, 0x2401, 0x2405
+IOC_SET_FILTER, IOC_ID = 0x40082406, 0x80082407
+
+# The program's own symbols, not libc's by name, so that a preloaded library sees the calls.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = _libc.mmap.restype = ctypes.c_long
+
+
+class Flag(enum.IntFlag):
+    """The bit fields of perf_event_attr."""
+
+    DISABLED = 1 << 0
+    INHERIT = 1 << 1
+    EXCLUDE_KERNEL = 1 << 5
+    EXCLUDE_HV = 1 << 6
+    MMAP = 1 << 8
+    COMM = 1 << 9
+    FREQ = 1 << 10
+    TASK = 1 << 13
+    WATERMARK = 1 << 14
+    SAMPLE_ID_ALL = 1 << 18
+    EXCLUDE_GUEST = 1 << 20
+    MMAP2 = 1 << 23
+    COMM_EXEC = 1 << 24
+    CONTEXT_SWITCH = 1 << 26
+    BUILD_ID = 1 << 34
+
+    USER_ONLY = EXCLUDE_KERNEL | EXCLUDE_HV
+
+
+class Attr(NamedTuple):
+    """struct perf_event_attr, as of PERF_ATTR_SIZE_VER6."""
+
+    type: int
+    config: int
+    sample_period: int = 0
+    sample_type: int = 0
+    read_format: int = 0
+    flags: int = 0
+    wakeup_watermark: int = 0
+    aux_watermark: int = 0
+    aux_sample_size: int = 0
+
+    def pack(self) -> bytes:
+        return _ATTR.pack(self.type, _ATTR.size, *self[1:])
+
+
+_ATTR = struct.Struct("<IIQQQQQI52xI4xI4x")
+
+
+def open_event(attr: Attr, tid: int = 0, cpu: int = -1, group: int = -1) -> int:
+    """A descriptor for a new event. Raises OSError."""
+    packed = ctypes.create_string_buffer(attr.pack())  # the kernel writes to it on E2BIG
+    return call(
+        SYS_PERF_EVENT_OPEN, ctypes.addressof(packed), tid, cpu, group, PERF_FLAG_FD_CLOEXEC
+    )
+
+
+def call(number: int, *arguments: int) -> int:
+    """Make a system call. Raises OSError."""
+    return _checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))))
+
+
+def event_id(event: int) -> int:
+    return int.from_bytes(fcntl.ioctl(event, IOC_ID, bytes(8)), "little")
+
+
+class Area:
+    """A mapping of an event. Unlike `mmap.mmap`, it costs no descriptor."""
+
+    def __init__(self, event: int, size: int, offset: int = 0, *, writable: bool = True) -> None:
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        arguments = (0, size, protection, mmap.MAP_SHARED, event, offset)
+        self._address = _checked(_libc.mmap(*map(ctypes.c_long, arguments)))
+        self._size = size
+        self.view = memoryview((ctypes.c_char * size).from_address(self._address)).cast("B")
+
+    def close(self) -> None:
+        """Unmap it. No slice of `view` may be used afterwards."""
+        _libc.munmap(ctypes.c_long(self._address), ctypes.c_long(self._size))
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result

@@ -1,0 +1,62 @@
+"""Tries what a recording will do. Each probe raises UnavailableError with the diagnosis."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import subprocess
+import sys
+
+from ptcap.capture.host import diagnosis, locked, machine
+from ptcap.capture.host.perf_event import (
+    PERF_COUNT_SW_DUMMY,
+    PERF_TYPE_SOFTWARE,
+    Area,
+    Attr,
+    Flag,
+    call,
+    open_event,
+)
+from ptcap.capture.host.pmu import Pmu
+
+SMALLEST_RINGS = 8 * mmap.PAGESIZE  # of one CPU: its data and AUX rings
+
+
+def open_pt(pmu: Pmu, *, kernel: bool = False) -> None:
+    """Open a PT event on this thread, without starting it."""
+    flags = Flag.DISABLED | (0 if kernel else Flag.USER_ONLY)
+    flags |= Flag.EXCLUDE_GUEST if pmu.shared_with_guests else 0
+    try:
+        os.close(open_event(Attr(pmu.type, pmu.mask("pt") | pmu.mask("branch"), flags=flags)))
+    except OSError as error:
+        raise diagnosis.explain_open_failure(error.errno or 0, kernel=kernel) from None
+
+
+def lock_memory() -> None:
+    """Map the least that a recording needs."""
+    attr = Attr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, flags=Flag.DISABLED | Flag.USER_ONLY)
+    size, cpus = mmap.PAGESIZE + SMALLEST_RINGS, machine.online_cpus()
+    with locked.whole_budget(), contextlib.ExitStack() as held:
+        for cpu in cpus:
+            try:
+                event = open_event(attr, cpu=cpu)
+            except OSError as error:
+                raise diagnosis.explain_open_failure(error.errno or 0) from None
+            try:
+                held.callback(Area(event, size).close)
+            except OSError:
+                raise locked.explain_refusal(size * len(cpus)) from None
+            finally:
+                os.close(event)
+
+
+def seize_a_child() -> None:
+    waiting = [sys.executable, "-I", "-S", "-c", "input()"]
+    with subprocess.Popen(waiting, stdin=subprocess.PIPE) as child:
+        try:
+            call(diagnosis.SYS_PTRACE, diagnosis.PTRACE_SEIZE, child.pid, 0, 0)
+        except OSError:
+            raise diagnosis.explain_ptrace_denial(None) from None
+        finally:
+            child.kill()
