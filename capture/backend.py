@@ -1,0 +1,92 @@
+"""What the supervisor asks of a backend. All of it runs in the supervisor's main thread."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ptcap.capture.options import Mode, Options
+from ptcap.capture.target import Target
+from ptcap.reader.build import Origin
+
+
+@dataclass(frozen=True)
+class Job:
+    """One recording. The backend writes `directory/perf.data` and adds to `origin`.
+
+    The supervisor has already noted in `origin` what the target had mapped when it was held,
+    and opened those files. It enforces --cpu, --duration and --max-size itself.
+    """
+
+    options: Options
+    target: Target
+    directory: Path
+    origin: Origin
+
+
+class Recording(Protocol):
+    """A recording under way."""
+
+    @property
+    def size(self) -> int:
+        """Bytes recorded so far."""
+
+    @property
+    def descriptors(self) -> Sequence[int]:
+        """What to poll for input between calls of `service`. SIGCHLD also ends the wait."""
+
+    @property
+    def done(self) -> bool:
+        """Whether the recording has ended by itself, as after a trigger."""
+
+    def service(self) -> float:
+        """Do what is pending, and return the most seconds that may pass until the next call.
+
+        It also keeps `target.ended` current: by `target.poll()`, or, when it does its own
+        waiting as a tracer, by `target.reaped()`.
+        """
+
+    def snapshot(self) -> None:
+        """Write out the flight recorder's ring. Called only with --last."""
+
+    def pause(self) -> None:
+        """Record nothing until `resume`. Called only for regions."""
+
+    def resume(self) -> None:
+        """Undo `pause`."""
+
+    def finish(self) -> None:
+        """Take the last snapshot, complete perf.data, and let go of everything.
+
+        Called exactly once, also after an exception. A target that still lives runs on untraced.
+        """
+
+
+class Backend(Protocol):
+    """One way of producing a trace. A `Recorder` keeps one for all its runs."""
+
+    def check(self, options: Options, mode: Mode) -> None:
+        """Raise UsageError for any option that this backend cannot honour."""
+
+    def describe(self, job: Job) -> str:
+        """What `start` would do, for --dry-run and -v. The target is left as it is."""
+
+    def start(self, job: Job) -> Recording:
+        """Begin recording, and let a held target go. On failure, leave nothing behind."""
+
+
+def load_backend(name: str) -> Backend:
+    """Import the backend of that name."""
+    if name == "perf":
+        from ptcap.capture.hardware.perf import PerfBackend
+
+        return PerfBackend()
+    if name == "direct":
+        from ptcap.capture.hardware.direct import DirectBackend
+
+        return DirectBackend()
+    from ptcap.capture.software.backend import SoftwareBackend
+
+    return SoftwareBackend()

@@ -1,0 +1,132 @@
+"""Forks the child that becomes the target, in the state that the caller would have given it."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import resource
+import shutil
+import signal
+import socket
+from typing import NamedTuple, NoReturn
+
+from ptcap.errors import LaunchError
+
+
+class Command(NamedTuple):
+    """A command, and all that it inherits from the caller rather than from the supervisor."""
+
+    argv: list[str]
+    env: dict[bytes, bytes]
+    cwd: str
+    descriptors: dict[int, int]  # the target's number -> ours
+    process_group: int
+    umask: int
+    affinity: set[int]
+    blocked_signals: set[int]
+    ignored_signals: set[int]
+    open_file_limit: tuple[int, int]
+
+
+class Launch:
+    """A child that is ready to exec `command`, and waits for `proceed`."""
+
+    def __init__(self, command: Command) -> None:
+        self._command = command
+        self._socket, theirs = socket.socketpair()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self.pid = os.fork()
+            if not self.pid:
+                self._socket.close()
+                _become(command, theirs.fileno())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+
+    def proceed(self) -> None:
+        self._socket.send(b"!", socket.MSG_NOSIGNAL)
+
+    def check(self) -> None:
+        """Wait for the exec, and raise LaunchError if it failed."""
+        with self._socket:
+            report = self._socket.recv(16)
+        if report:
+            raise _explain(self._command, int(report))
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def find_executable(command: Command) -> str | None:
+    """The file that the command names, as a shell would find it."""
+    name = command.argv[0]
+    if "/" in name:
+        return os.path.join(command.cwd, name)
+    path = os.get_exec_path({"PATH": os.fsdecode(command.env.get(b"PATH", os.defpath.encode()))})
+    return shutil.which(name, path=":".join(os.path.join(command.cwd, part) for part in path))
+
+
+def _become(command: Command, channel: int) -> NoReturn:
+    try:
+        if not os.read(channel, 1):
+            os._exit(1)
+        floor = max(2, *command.descriptors, 2) + 1
+        channel = fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, floor)
+        _install(command.descriptors, floor)
+        os.chdir(command.cwd)
+        os.umask(command.umask)
+        resource.setrlimit(resource.RLIMIT_NOFILE, command.open_file_limit)
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            ignored = number in command.ignored_signals
+            signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
+        if command.process_group:
+            os.setpgid(0, command.process_group)
+        signal.pthread_sigmask(signal.SIG_SETMASK, command.blocked_signals)
+        _exec(command)
+    except OSError as error:
+        os.write(channel, str(error.errno).encode())
+    finally:
+        os._exit(127)
+
+
+def _install(descriptors: dict[int, int], floor: int) -> None:
+    """Renumber `descriptors`. All our others, but the first three, close on exec."""
+    moved = {to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for to, fd in descriptors.items()}
+    os.closerange(0, 3)
+    for to, fd in moved.items():
+        os.dup2(fd, to)
+
+
+def _exec(command: Command) -> None:
+    try:
+        os.execvpe(command.argv[0], command.argv, command.env)
+    except OSError as error:
+        script = find_executable(command)
+        if error.errno != errno.ENOEXEC or not script:
+            raise
+        with open(script, "rb") as file:
+            if b"\0" in file.readline(256):
+                raise
+        # Like a shell, take text with no #! line for a shell script.
+        os.execve("/bin/sh", ["/bin/sh", script, *command.argv[1:]], command.env)
+
+
+def _explain(command: Command, code: int) -> LaunchError:
+    name, path = command.argv[0], find_executable(command)
+    cause, remedy = os.strerror(code).lower(), None
+    if code == errno.ENOENT and path and os.path.exists(path):
+        cause = "its interpreter or dynamic loader is missing"
+        remedy = "check its #! line, or what `file` says of it"
+    elif code == errno.ENOENT:
+        here = "/" not in name and os.path.isfile(os.path.join(command.cwd, name))
+        cause = "no such file" if "/" in name else "command not found"
+        remedy = f"write ./{name} to run the file in this directory" if here else "check the name"
+    elif code == errno.EACCES and path and os.path.isdir(path):
+        cause = "it is a directory"
+    elif code == errno.EACCES:
+        remedy = "make it executable with chmod +x"
+    elif code == errno.ENOEXEC:
+        remedy = "check that it was built for x86-64 Linux"
+    return LaunchError(f"cannot run {name}: {cause}", remedy=remedy, errno=code)

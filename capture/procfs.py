@@ -1,0 +1,93 @@
+"""What /proc says of a process. Each function raises OSError once the process is gone."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+from typing import NamedTuple
+
+
+class Area(NamedTuple):
+    """A line of /proc/PID/maps. `name` is empty for anonymous memory."""
+
+    start: int
+    end: int
+    prot: int
+    shared: bool
+    offset: int
+    device: int
+    inode: int
+    name: bytes
+
+    @property
+    def is_file(self) -> bool:
+        """Whether the bytes come from an ordinary file, which may since have been deleted."""
+        special = (b"/memfd:", b"/dev/zero", b"/SYSV", b"/anon_hugepage")
+        return self.name.startswith(b"/") and not self.name.startswith(special)
+
+    @property
+    def flags(self) -> int:
+        return mmap.MAP_SHARED if self.shared else mmap.MAP_PRIVATE
+
+
+def read(pid: int, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.readall()
+
+
+def executable_areas(pid: int) -> list[Area]:
+    """The process's code, in order of address."""
+    areas = []
+    for line in read(pid, "maps").split(b"\n")[:-1]:
+        if line[line.index(b" ") + 3] != ord("x"):
+            continue
+        span, mode, offset, device, inode, *name = line.split(None, 5)
+        start, end = (int(address, 16) for address in span.split(b"-"))
+        prot = mmap.PROT_EXEC | mmap.PROT_READ * (b"r" in mode) | mmap.PROT_WRITE * (b"w" in mode)
+        file = os.makedev(*(int(part, 16) for part in device.split(b":"))), int(inode)
+        path = b"".join(name).replace(b"\\012", b"\n")
+        areas.append(Area(start, end, prot, b"s" in mode, int(offset, 16), *file, path))
+    return areas
+
+
+def open_area(pid: int, area: Area) -> int | None:
+    """A descriptor for the very file that is mapped, in a container or deleted too, or None."""
+    routes = (
+        f"/proc/{pid}/map_files/{area.start:x}-{area.end:x}".encode(),  # needs privilege
+        f"/proc/{pid}/root".encode() + area.name,
+        area.name,
+        f"/proc/{pid}/exe".encode(),
+    )
+    for route in routes:
+        try:
+            found = os.stat(route)
+            # An overlay file system shows the mapping and the path on different devices.
+            if stat.S_ISREG(found.st_mode) and found.st_ino == area.inode:
+                return os.open(route, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            continue
+    return None
+
+
+def threads(pid: int) -> list[int]:
+    return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+
+
+def status(pid: int) -> dict[str, str]:
+    """The fields of /proc/PID/status."""
+    lines = os.fsdecode(read(pid, "status")).split("\n")[:-1]
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def comm(tid: int) -> bytes:
+    return read(tid, "comm")[:-1]
+
+
+def argv(pid: int) -> list[str]:
+    return [os.fsdecode(part) for part in read(pid, "cmdline").removesuffix(b"\0").split(b"\0")]
+
+
+def current_cpu(tid: int) -> int:
+    """The CPU that the scheduler last chose for the thread."""
+    return int(read(tid, f"task/{tid}/stat").rpartition(b")")[2].split()[36])

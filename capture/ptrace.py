@@ -1,0 +1,138 @@
+"""ptrace(2) for x86-64. A request on a thread that has died raises ProcessLookupError."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+
+_POKEUSER, _CONT, _SINGLESTEP, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 6, 7, 9, 12, 13, 17, 24
+_SETOPTIONS, _GETEVENTMSG, _GETSIGINFO, _SETSIGINFO = 0x4200, 0x4201, 0x4202, 0x4203
+_SEIZE, _INTERRUPT, _LISTEN, _GETSIGMASK, _SETSIGMASK = 0x4206, 0x4207, 0x4208, 0x420A, 0x420B
+
+EVENT_FORK, EVENT_VFORK, EVENT_CLONE, EVENT_EXEC, EVENT_EXIT, EVENT_STOP = 1, 2, 3, 4, 6, 128
+
+O_TRACESYSGOOD = 1
+O_TRACEFORK, O_TRACEVFORK, O_TRACECLONE = 1 << EVENT_FORK, 1 << EVENT_VFORK, 1 << EVENT_CLONE
+O_TRACEEXEC, O_TRACEEXIT, O_EXITKILL = 1 << EVENT_EXEC, 1 << EVENT_EXIT, 1 << 20
+
+WALL = 0x40000000  # waitpid's __WALL: threads too
+SYSCALL_STOP = signal.SIGTRAP | 0x80
+STOP_SIGNALS = frozenset({signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+
+
+class Registers(ctypes.Structure):
+    """struct user_regs_struct."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx"),
+            *("rdx", "rsi", "rdi", "orig_rax", "rip", "cs", "eflags", "rsp", "ss", "fs_base"),
+            *("gs_base", "ds", "es", "fs", "gs"),
+        )
+    )
+
+
+class Siginfo(ctypes.Structure):
+    """siginfo_t, with the union read as a fault's address."""
+
+    _fields_ = (
+        ("signo", ctypes.c_int),
+        ("errno", ctypes.c_int),
+        ("code", ctypes.c_int),
+        ("address", ctypes.c_uint64),
+        ("rest", ctypes.c_char * 104),
+    )
+
+
+# No request blocks, so the calls keep the GIL rather than hand it over and wait for it again.
+_ptrace = ctypes.PyDLL(None, use_errno=True).ptrace
+_ptrace.restype = ctypes.c_long
+_ptrace.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+
+
+def _request(request: int, tid: int, address: int = 0, data: int = 0) -> None:
+    if _ptrace(request, tid, address, data) < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
+def seize(tid: int, options: int) -> None:
+    """Become the thread's tracer, without stopping it."""
+    _request(_SEIZE, tid, 0, options)
+
+
+def set_options(tid: int, options: int) -> None:
+    _request(_SETOPTIONS, tid, 0, options)
+
+
+def interrupt(tid: int) -> None:
+    """Ask for an EVENT_STOP. A thread that is stopped now makes it as soon as it is resumed."""
+    _request(_INTERRUPT, tid)
+
+
+def resume(tid: int, deliver: int = 0) -> None:
+    _request(_CONT, tid, 0, deliver)
+
+
+def step(tid: int, deliver: int = 0) -> None:
+    _request(_SINGLESTEP, tid, 0, deliver)
+
+
+def run_to_syscall(tid: int, deliver: int = 0) -> None:
+    """Resume until the next entry to, or exit from, a system call."""
+    _request(_SYSCALL, tid, 0, deliver)
+
+
+def listen(tid: int) -> None:
+    """Leave a thread in its job-control stop, and hear when that ends."""
+    _request(_LISTEN, tid)
+
+
+def detach(tid: int, deliver: int = 0) -> None:
+    _request(_DETACH, tid, 0, deliver)
+
+
+def get_registers(tid: int, into: Registers | None = None) -> Registers:
+    registers = Registers() if into is None else into
+    _request(_GETREGS, tid, 0, ctypes.addressof(registers))
+    return registers
+
+
+def set_registers(tid: int, registers: Registers) -> None:
+    _request(_SETREGS, tid, 0, ctypes.addressof(registers))
+
+
+def set_debug_register(tid: int, number: int, value: int) -> None:
+    offset_of_u_debugreg = 848
+    _request(_POKEUSER, tid, offset_of_u_debugreg + 8 * number, value)
+
+
+def event_message(tid: int) -> int:
+    """A new thread's id, the former id of one that has exec'd, or an exit status."""
+    message = ctypes.c_uint64()
+    _request(_GETEVENTMSG, tid, 0, ctypes.addressof(message))
+    return message.value
+
+
+def get_siginfo(tid: int) -> Siginfo:
+    info = Siginfo()
+    _request(_GETSIGINFO, tid, 0, ctypes.addressof(info))
+    return info
+
+
+def set_siginfo(tid: int, info: Siginfo) -> None:
+    _request(_SETSIGINFO, tid, 0, ctypes.addressof(info))
+
+
+def get_sigmask(tid: int) -> int:
+    """The blocked signals, with signal N as bit N - 1."""
+    mask = ctypes.c_uint64()
+    _request(_GETSIGMASK, tid, 8, ctypes.addressof(mask))
+    return mask.value
+
+
+def set_sigmask(tid: int, mask: int) -> None:
+    value = ctypes.c_uint64(mask)
+    _request(_SETSIGMASK, tid, 8, ctypes.addressof(value))
