@@ -1,0 +1,8 @@
+def skip_records(records: bytes, start: int, wanted: bytes, /) -> int:
+    """The offset of the first record from `start` that is wanted, malformed or not whole.
+
+    `wanted` has a flag for each type below 256. The last flag stands for all higher types too.
+    """
+
+def map_file(descriptor: int, size: int, /) -> memoryview:
+    """A read-only view of a file's first `size` bytes, which outlives the descriptor."""

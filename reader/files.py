@@ -1,0 +1,100 @@
+"""Opening files that may be anything, and writing files whose checksums are kept."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ptcap.reader import _native
+
+Bytes = bytes | memoryview
+StrPath = str | os.PathLike[str]
+
+BLOCK = 256 << 10  # stays in the CPU's cache between being read, summed and written
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Checksum(NamedTuple):
+    """A file's length and CRC-32."""
+
+    size: int = 0
+    crc32: int = 0
+
+
+def open_regular(path: StrPath) -> io.FileIO:
+    """Open a regular file. A FIFO or a device is refused unopened, as opening one has effects."""
+    if stat.S_ISREG(os.stat(path).st_mode):
+        file = io.FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return file
+        file.close()
+    raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
+
+
+def view_of(descriptor: int) -> memoryview:
+    """A zero-copy view of a whole file. It stays valid after the file is closed or deleted."""
+    size = os.fstat(descriptor).st_size
+    return _native.map_file(descriptor, size) if size else memoryview(b"")
+
+
+def blocks_of(descriptor: int, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+    """A file's bytes in pieces. By default they end where the file ends now."""
+    end = os.fstat(descriptor).st_size if end is None else end
+    while start < end and (block := os.pread(descriptor, min(BLOCK, end - start), start)):
+        yield block
+        start += len(block)
+
+
+def checksum_of(path: Path) -> Checksum:
+    """Read a file for its checksum."""
+    size = crc32 = 0
+    with open_regular(path) as file:
+        for block in blocks_of(file.fileno()):
+            size, crc32 = size + len(block), zlib.crc32(block, crc32)
+    return Checksum(size, crc32)
+
+
+class NewFile:
+    """A file written from start to end. Writing after `close` opens it again."""
+
+    def __init__(self, path: Path, mode: int = 0o666) -> None:
+        self.path = path
+        self.size = 0
+        self._crc32 = 0
+        self._descriptor: int | None = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+    def __enter__(self) -> NewFile:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def checksum(self) -> Checksum:
+        return Checksum(self.size, self._crc32)
+
+    def write(self, data: Bytes) -> None:
+        """Append all of `data`."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_WRONLY)
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._descriptor, data[written:], self.size + written)
+        self._crc32 = zlib.crc32(data, self._crc32)
+        self.size += written
+
+    def rewind(self, earlier: Checksum) -> None:
+        """Drop what was written since the file had this checksum."""
+        os.truncate(self.path, earlier.size)
+        self.size, self._crc32 = earlier
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)

@@ -1,0 +1,119 @@
+"""The files of a session, and reading its JSON without trusting it."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ptcap.errors import SessionError
+
+FORMAT = 1
+MANIFEST = "session.json"
+MAPS = "maps.json"
+TASKS = "tasks.json"
+SIDEBAND = "sideband.data"
+PERF_DATA = "perf.data"
+IMAGES = "images"
+TRACE = "trace"
+KALLSYMS = "images/kallsyms"
+
+MAX_JSON = 2 << 30
+RESTORE = "copy the session again, or record again"
+
+Row = TypeVar("Row", bound=tuple[Any, ...])
+_JSON_TYPES = {"int": int, "str": str, "bool": bool, "Path": str, "None": type(None)}
+
+
+def damaged(path: Path, fault: str) -> SessionError:
+    return SessionError(f"{path} is damaged: {fault}", remedy=RESTORE)
+
+
+def require_file(path: Path) -> int:
+    """The size of one of a session's files, which must be a regular one."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise SessionError(f"cannot read {path}: {error.strerror}", remedy=RESTORE) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise damaged(path, "it is not a regular file")
+    return status.st_size
+
+
+def read_json(path: Path) -> object:
+    if require_file(path) > MAX_JSON:
+        raise damaged(path, "it is larger than 2 GiB")
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise SessionError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON ({error})") from None
+
+
+def read_manifest(directory: Path) -> dict[str, Any]:
+    """A session.json of any format."""
+    path = directory / MANIFEST
+    if os.path.isfile(directory) or os.path.isfile(directory / "data"):
+        raise SessionError(
+            f"{directory} is not a session directory",
+            remedy="if it is a perf.data, make a session of it with `ptcap extract`",
+        )
+    if not os.path.lexists(path):
+        fault = f"has no {MANIFEST}" if os.path.lexists(directory) else "does not exist"
+        if os.path.isdir(directory) and not os.access(directory, os.X_OK):
+            fault = "may not be read by this user"
+        raise SessionError(
+            f"{directory} {fault}", remedy="name a directory made by `ptcap run` or `ptcap extract`"
+        )
+    manifest = read_json(path)
+    if not isinstance(manifest, dict) or type(manifest.get("format")) is not int:
+        raise damaged(path, "it does not give its format")
+    return manifest
+
+
+def manifest_checksum(manifest: dict[str, Any]) -> int:
+    """The CRC-32 of everything in session.json but that checksum, however it is laid out."""
+    import zlib
+
+    content = {key: value for key, value in manifest.items() if key != "crc32"}
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def check_name(name: str, source: Path) -> str:
+    """`name`, if it is the name of a file within the session."""
+    if not name.isprintable() or not set(name.split("/")).isdisjoint(("", ".", "..")):
+        raise damaged(source, f"{name!r} is not a path within the session")
+    return name
+
+
+def rows(cls: type[Row], entries: object, source: Path) -> list[Row]:
+    """A JSON list of objects as named tuples. Types are checked, and unknown keys ignored."""
+    if not isinstance(entries, list) or not set(map(type, entries)) <= {dict}:
+        raise damaged(source, f"a list of {cls.__name__.strip('_')} objects is something else")
+    columns = []
+    for field, annotation in cls.__annotations__.items():
+        expected: str = getattr(annotation, "__forward_arg__", annotation)
+        default = cls._field_defaults.get(field)  # type: ignore[attr-defined]
+        column = [entry.get(field, default) for entry in entries]
+        if not _all_are(column, expected):
+            wrong = next(value for value in column if not _all_are([value], expected))
+            raise damaged(source, f"`{field}` is {json.dumps(wrong)[:40]}, not {expected}")
+        columns.append(column)
+    return [tuple.__new__(cls, values) for values in zip(*columns, strict=True)]
+
+
+def _all_are(values: list[Any], annotation: str) -> bool:
+    allowed = set()
+    for name in annotation.split(" | "):
+        if name.startswith("list["):
+            items = [item for value in values if type(value) is list for item in value]
+            if name != "list[object]" and not _all_are(items, name[5:-1]):
+                return False
+        allowed.add(_JSON_TYPES.get(name, list))
+    if not set(map(type, values)) <= allowed:
+        return False
+    numbers = [value for value in values if type(value) is int] if int in allowed else []
+    return not numbers or (min(numbers) >= -(1 << 31) and max(numbers) < 1 << 64)

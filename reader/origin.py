@@ -1,0 +1,54 @@
+"""What capture knows about a recording that perf.data does not say."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ptcap.reader.model import Mapping
+from ptcap.reader.problems import Problem
+
+
+class SavedCode(NamedTuple):
+    """The bytes of memory that no file backs are at `offset` of `file`, which is in images/.
+
+    With a `time`, this is the code of the MMAP2 record with that pid, address and time. Without,
+    it serves any such mapping of `pid` that lies within it, and pid -1 stands for every process.
+    `file` is absolute, or relative to the session or to its images/.
+    """
+
+    pid: int
+    addr: int
+    len: int
+    time: int | None
+    file: str | Path
+    offset: int = 0
+
+
+@dataclass
+class Origin:
+    """How ptcap made a recording."""
+
+    backend: str | None = None
+    backend_reason: str | None = None  # why it is the software one
+    engine: str | None = None
+    argv: list[str] | None = None
+    pid: int | None = None
+    returncode: int | None = None
+    cpus: list[int] | None = None
+    timed_out: bool = False
+    problems: list[Problem] = field(default_factory=list)
+
+    open_files: dict[str, int] = field(default_factory=dict)
+    """Descriptors by mapped name, opened while the target lived. Capture closes them."""
+    root: Path | None = None
+    """Where the target's file system is seen from here."""
+    saved_code: list[SavedCode] = field(default_factory=list)
+    extra_mappings: list[Mapping] = field(default_factory=list)
+    """From /proc/PID/maps, before anything ran. Those that perf.data lacks are added."""
+    kcore: Path | None = None
+    kallsyms: Path | None = None
+    """Copies, in place of those that `perf record --kcore` puts in its directory."""
+    image_store: Path | None = None
+    """A private directory through which the sessions of one Recorder share their images."""
