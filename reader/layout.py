@@ -95,7 +95,7 @@ def rows(cls: type[Row], entries: object, source: Path) -> list[Row]:
         raise damaged(source, f"a list of {cls.__name__.strip('_')} objects is something else")
     columns = []
     for field, annotation in cls.__annotations__.items():
-        expected: str = getattr(annotation, "__forward_arg__", annotation)
+        expected = str(getattr(annotation, "__forward_arg__", annotation))
         default = cls._field_defaults.get(field)  # type: ignore[attr-defined]
         column = [entry.get(field, default) for entry in entries]
         if not _all_are(column, expected):

@@ -55,7 +55,7 @@ class Staging:
             os.lstat(self.output)  # fails now for a name that is too long
         self._made_parents = list(itertools.takewhile(_absent, self.output.parents))
         self.output.parent.mkdir(parents=True, exist_ok=True)
-        path = _hidden_beside(self.output)
+        path = hidden_beside(self.output)
         path.mkdir()
         return path
 
@@ -114,7 +114,8 @@ def _first_free(stem: Path) -> Path:
     return next(filter(_absent, (Path(f"{stem}-{n}") for n in itertools.count(1))))
 
 
-def _hidden_beside(output: Path) -> Path:
+def hidden_beside(output: Path) -> Path:
+    """A name for work in progress, on the file system of `output`."""
     return output.with_name(f".ptcap-{os.urandom(6).hex()}")
 
 
@@ -151,7 +152,7 @@ def replace(fresh: Path, output: Path) -> None:
     if _absent(output):
         fresh.rename(output)
         return
-    old = output.rename(_hidden_beside(output))
+    old = output.rename(hidden_beside(output))
     try:
         fresh.rename(output)
     except BaseException:

@@ -1,9 +1,10 @@
-"""A line of progress on standard error, shown only on a terminal and only for slow work."""
+"""Slow work: a line of progress on a terminal, and stopping cleanly."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -34,7 +35,7 @@ def progress(
         nonlocal due, shown
         if (now := time.monotonic()) >= due:
             due, shown = now + INTERVAL, True
-            _draw(render(label, done, total, describe))
+            _draw(_render(label, done, total, describe))
 
     try:
         yield update
@@ -43,7 +44,14 @@ def progress(
             _draw("")
 
 
-def render(label: str, done: int, total: int | None, describe: Callable[[int], str]) -> str:
+def exit_on_termination() -> None:
+    """Turn SIGTERM and SIGHUP into an exit, so that work in progress is removed."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+def _render(label: str, done: int, total: int | None, describe: Callable[[int], str]) -> str:
     if not total:
         return f"{label}  {describe(done)}"
     share = min(done / total, 1)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 from pathlib import Path
 
 import click
 
 from ptcap.cli import _show
-from ptcap.cli._progress import progress
+from ptcap.cli._progress import exit_on_termination, progress
 from ptcap.errors import UsageError
 from ptcap.reader.extraction import extract, extract_into
 from ptcap.reader.staging import Staging
@@ -47,9 +46,7 @@ def command(
     """
     if source == "-" and (not sys.stdin or sys.stdin.isatty()):
         raise UsageError("nothing is piped to standard input", remedy="name a perf.data")
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the staged directory is removed
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    exit_on_termination()
     data = sys.stdin.buffer if source == "-" else source
     with progress("extracting", quiet=quiet) as update:
         if output:

@@ -1,0 +1,114 @@
+"""Sessions in the formats of other tools.
+
+exported = ptcap.export.export("lldb", "out", "bundle")
+print(exported.command)
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from ptcap.errors import OutputError, UsageError
+from ptcap.export._base import Exporter, Options, Request
+from ptcap.export._output import staged
+from ptcap.reader.session import Session, load
+
+__all__ = ["FORMATS", "Exported", "Format", "export"]
+
+
+class Format(NamedTuple):
+    """One format. Its exporter is the module of its name."""
+
+    summary: str
+    suffix: str | None  # None where the export is a directory
+    options: tuple[str, ...] = ()
+    merges: bool = False  # takes several sessions
+
+
+FORMATS = {
+    "perfetto": Format(
+        "A timeline of calls, for ui.perfetto.dev",
+        ".pftrace",
+        ("start", "end", "min_duration", "jobs"),
+    ),
+    "folded": Format("Stacks, for flame graphs and speedscope", ".folded", ("jobs",)),
+    "lcov": Format("Line and function coverage, for genhtml", ".info", ("binary", "jobs"), True),
+    "drcov": Format("Block coverage, for Lighthouse and the like", ".drcov", ("jobs",)),
+    "bolt": Format("A profile, for perf2bolt", ".bolt", ("binary", "jobs")),
+    "perf": Format("A perf.data and its files, for perf script", None),
+    "lldb": Format("A bundle, for lldb's `trace load`", None),
+    "ptxed": Format("Trace and side-band files, for ptxed and ptdump", None),
+    "libxdc": Format("Traces and page dumps, for libxdc and iptr", None),
+}
+
+
+class Exported(NamedTuple):
+    """What was written, what to know about it, and a shell command that opens it."""
+
+    path: Path
+    files: list[Path]
+    notes: list[str]
+    command: str
+
+
+_Source = Session | str | os.PathLike[str]
+
+
+def export(
+    format: str,
+    sessions: _Source | Iterable[_Source],
+    output: str | os.PathLike[str],
+    force: bool = False,
+    *,
+    start: float | str | None = None,
+    end: float | str | None = None,
+    min_duration: float | str | None = None,
+    binary: str | os.PathLike[str] | None = None,
+    jobs: int | None = None,
+    progress: Callable[[int, int | None], None] | None = None,
+) -> Exported:
+    """Write a session, or for `lcov` several, as `output`. It appears only when it is whole.
+
+    `force` replaces a file, or a directory that an export made. `FORMATS` lists the options that
+    each format takes, and any other is refused.
+    """
+    options = Options(start, end, min_duration, None if binary is None else os.fspath(binary), jobs)
+    if isinstance(sessions, Session | str | os.PathLike):
+        sessions = [sessions]
+    sources = list(sessions)
+    _check(format, len(sources), options)
+    loaded = [source if isinstance(source, Session) else load(source) for source in sources]
+    final = Path(output)
+    for session in loaded:
+        if final.resolve() in (session.path.resolve(), *session.path.resolve().parents):
+            remedy = "choose another name with --output"
+            raise OutputError(f"{final} holds the session itself", remedy=remedy)
+
+    exporter = cast(Exporter, importlib.import_module(f"{__name__}.{format}"))
+    with staged(final, directory=FORMATS[format].suffix is None, force=force) as path:
+        request = Request(loaded, path, final, options, progress)
+        command = exporter.write(request)
+    lossy = (session.path for session in loaded if not session.complete)
+    notes = [f"{path} is incomplete: see `ptcap info`" for path in lossy] + request.notes
+    files = sorted(p for p in final.rglob("[!.]*") if p.is_file()) if final.is_dir() else [final]
+    return Exported(final, files, notes, command)
+
+
+def _check(name: str, sessions: int, options: Options) -> None:
+    if name not in FORMATS:
+        raise UsageError(f"{name!r} is not a format", remedy=f"choose from {', '.join(FORMATS)}")
+    if sessions != 1 and not (sessions and FORMATS[name].merges):
+        raise UsageError(
+            f"{name} takes one session, not {sessions}", remedy="export each session by itself"
+        )
+    for option, value in options._asdict().items():
+        if value is not None and option not in FORMATS[name].options:
+            takers = ", ".join(key for key, other in FORMATS.items() if option in other.options)
+            flag = f"--{option.replace('_', '-')}"
+            raise UsageError(f"{name} does not take {flag}", remedy=f"it is for {takers}")
+    if options.jobs is not None and options.jobs < 1:
+        raise UsageError(f"--jobs is {options.jobs}", remedy="give 1 or more")
