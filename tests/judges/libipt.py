@@ -15,7 +15,7 @@ def require():
 
 
 def instructions(session, *, overflows=False):
-    """{tid: the address of each instruction}. Any error fails, as does an overflow unless allowed."""
+    """{tid: the address of each instruction}. An error fails, and by default an overflow."""
     flows = {}
     for stream in session.streams:
         for run in _unbroken_runs(stream):
