@@ -7,7 +7,7 @@ import dataclasses
 import time
 from pathlib import Path
 
-from ptcap.errors import OutputError
+from ptcap.errors import NoTraceError, OutputError
 from ptcap.reader import layout
 from ptcap.reader.assemble import assemble
 from ptcap.reader.files import DISK_FULL
@@ -37,6 +37,8 @@ def build_session(directory: Path, origin: Origin) -> None:
             for path in set(directory.rglob("*")) - theirs:
                 remove(path)
             _build_in_place(directory, origin)
+    except NoTraceError as error:
+        raise origin.no_trace or error from None
     except OSError as error:
         raise OutputError(
             f"cannot write the session: {error.strerror}",

@@ -24,7 +24,7 @@ from ptcap.text import plural
 
 VDSO = "[vdso]"
 # Anonymous memory under the names that the kernel gives it.
-_GENERATED = re.compile(r"//|\[anon|/dev/zero|/anon_hugepage|/SYSV|/memfd:|$")
+GENERATED = re.compile(r"//|\[anon|/dev/zero|/anon_hugepage|/SYSV|/memfd:|$")
 _FOREIGN = "pass the recording machine's files with --sysroot, or its `perf archive` with --archive"
 _OURS = "leave the file in place, and readable, until the recording has ended"
 
@@ -57,7 +57,7 @@ class Images:
         self._by_file: dict[str, _Image] = {}
         self._missing: dict[str, Rejected] = {}
         self._unsaved: Counter[str] = Counter()
-        self._kcore: tuple[Path, list[Extent]] | None = None
+        self._kcore: list[Extent] = []
         self._exact: dict[tuple[int, int, int], SavedCode] = {}
         self._ranges: dict[int, list[SavedCode]] = {}
         self._adopted: dict[str | Path, Path] = {}
@@ -85,19 +85,21 @@ class Images:
             problems.append(Problem("missing-image", message, remedy=remedy))
         return problems
 
-    def add_kernel(self, kcore: Path | None, kallsyms: Path | None) -> None:
-        """Save a copy of /proc/kcore, which then serves the kernel's mappings."""
-        for source, name in ((kcore, f"{layout.IMAGES}/kcore"), (kallsyms, layout.KALLSYMS)):
-            if source and os.path.isfile(source):
+    def add_kernel(self, kcore: Path, kallsyms: Path) -> None:
+        """Save those copies of /proc's files that exist. kcore serves the kernel's mappings."""
+        sources = (kcore, kallsyms, kallsyms.with_name("modules"))
+        for source, name in zip(sources, layout.KERNEL_FILES, strict=True):
+            if not os.path.isfile(source):
+                continue
+            if source == self._directory / name:
+                self.checksums[name] = checksum_of(source)
+            else:
                 with open_regular(source) as file:
-                    path = self._directory / name
-                    if source == path:
-                        self.checksums[name] = checksum_of(path)
-                    elif failure := self._write(name, blocks_of(file.fileno()), 0o600):
+                    if failure := self._write(name, blocks_of(file.fileno()), 0o600):
                         self._missing[source.name] = failure
-                        continue
-                    if source is kcore:
-                        self._kcore = Path(name), loaded_segments(FileSource(file.fileno()))
+        if layout.KCORE in self.checksums:
+            with open_regular(self._directory / layout.KCORE) as file:
+                self._kcore = loaded_segments(FileSource(file.fileno()))
 
     def attach(self, mapping: Mapping, inode: bytes | None, mapped_by: int | None) -> Mapping:
         """`mapping` with its image, whose path is relative to the session."""
@@ -106,7 +108,7 @@ class Images:
             return mapping
         if mapping.pid == KERNEL_PID:
             return self._in_kcore(mapping)
-        generated = bool(_GENERATED.match(name))
+        generated = bool(GENERATED.match(name))
         is_file = name.startswith("/") and not generated
         if not is_file and (code := self._saved(mapping)):
             offset = code.offset + mapping.addr - code.addr
@@ -130,11 +132,10 @@ class Images:
         return mapping._replace(build_id=build_id, image=image.path, image_offset=offset)
 
     def _in_kcore(self, mapping: Mapping) -> Mapping:
-        if self._kcore:
-            for _, offset, addr, size in self._kcore[1]:
-                if addr <= mapping.addr < addr + size:
-                    offset += mapping.addr - addr
-                    return mapping._replace(image=self._kcore[0], image_offset=offset)
+        for _, offset, addr, size, _ in self._kcore:
+            if addr <= mapping.addr < addr + size:
+                offset += mapping.addr - addr
+                return mapping._replace(image=Path(layout.KCORE), image_offset=offset)
         return mapping
 
     def _saved(self, mapping: Mapping) -> SavedCode | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from ptcap.errors import PtcapError
 from ptcap.reader.model import Mapping
 from ptcap.reader.problems import Problem
 
@@ -39,6 +40,8 @@ class Origin:
     cpus: list[int] | None = None
     timed_out: bool = False
     problems: list[Problem] = field(default_factory=list)
+    no_trace: PtcapError | None = None
+    """What to raise if the recording is empty, where capture knows the likely causes."""
 
     open_files: dict[str, int] = field(default_factory=dict)
     """Descriptors by mapped name, opened while the target lived. Capture closes them."""
