@@ -1,8 +1,12 @@
-"""Tries what a recording will do. Each probe raises UnavailableError with the diagnosis."""
+"""Tries what a recording will do.
+
+A probe that fails raises UnavailableError, with the diagnosis.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
 import subprocess
@@ -21,26 +25,40 @@ from ptcap.capture.host.perf_event import (
 from ptcap.capture.host.pmu import Pmu
 
 SMALLEST_RINGS = 8 * mmap.PAGESIZE  # of one CPU: its data and AUX rings
+_DUMMY = Attr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, flags=Flag.DISABLED | Flag.USER_ONLY)
+
+
+def pt_event(pmu: Pmu, config: int, kernel: bool, tid: int = 0) -> int:
+    """A PT event that is not started. Raises OSError."""
+    flags = Flag.DISABLED | (0 if kernel else Flag.USER_ONLY)
+    flags |= Flag.EXCLUDE_GUEST if pmu.shared_with_guests else 0
+    return open_event(Attr(pmu.type, config, flags=flags), tid)
 
 
 def open_pt(pmu: Pmu, *, kernel: bool = False) -> None:
-    """Open a PT event on this thread, without starting it."""
-    flags = Flag.DISABLED | (0 if kernel else Flag.USER_ONLY)
-    flags |= Flag.EXCLUDE_GUEST if pmu.shared_with_guests else 0
     try:
-        os.close(open_event(Attr(pmu.type, pmu.mask("pt") | pmu.mask("branch"), flags=flags)))
+        os.close(pt_event(pmu, pmu.mask("pt") | pmu.mask("branch"), kernel))
     except OSError as error:
         raise diagnosis.explain_open_failure(error.errno or 0, kernel=kernel) from None
 
 
+@functools.cache
+def kernel_accepts(*, flags: int = 0, read_format: int = 0) -> bool:
+    """Whether the kernel is new enough for these bits of perf_event_attr."""
+    try:
+        os.close(open_event(_DUMMY._replace(flags=_DUMMY.flags | flags, read_format=read_format)))
+    except OSError:
+        return False
+    return True
+
+
 def lock_memory() -> None:
     """Map the least that a recording needs."""
-    attr = Attr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, flags=Flag.DISABLED | Flag.USER_ONLY)
     size, cpus = mmap.PAGESIZE + SMALLEST_RINGS, machine.online_cpus()
     with locked.whole_budget(), contextlib.ExitStack() as held:
         for cpu in cpus:
             try:
-                event = open_event(attr, cpu=cpu)
+                event = open_event(_DUMMY, cpu=cpu)
             except OSError as error:
                 raise diagnosis.explain_open_failure(error.errno or 0) from None
             try:
