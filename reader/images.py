@@ -23,8 +23,8 @@ from ptcap.reader.staging import plain_name
 from ptcap.text import plural
 
 VDSO = "[vdso]"
-# Anonymous memory under the names that the kernel gives it.
-GENERATED = re.compile(r"//|\[anon|/dev/zero|/anon_hugepage|/SYSV|/memfd:|$")
+# Anonymous memory under the names that the kernel gives it, and a compiler's log of its code.
+GENERATED = re.compile(r"//|\[anon|/dev/zero|/anon_hugepage|/SYSV|/memfd:|.*/jit-\d+\.dump$|$")
 _FOREIGN = "pass the recording machine's files with --sysroot, or its `perf archive` with --archive"
 _OURS = "leave the file in place, and readable, until the recording has ended"
 
