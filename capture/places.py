@@ -54,9 +54,10 @@ class Place(NamedTuple):
         return [span for span in spans if span]
 
     def is_in(self, area: procfs.Area) -> bool:
-        """Whether `area` maps this place's file, which may have been renamed or deleted."""
-        name = os.fsdecode(area.name).removesuffix(" (deleted)")
-        return area.inode == self.inode or name == self.path
+        """Whether `area` maps this place's file, perhaps through another mount, or deleted."""
+        name, path = (n.removesuffix(" (deleted)") for n in (os.fsdecode(area.name), self.path))
+        same_name = os.path.basename(name) == os.path.basename(path)
+        return name == path or (area.inode == self.inode and same_name)
 
 
 class Scope:

@@ -1,0 +1,80 @@
+"""`ptcap doctor`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import click
+
+from ptcap.capture.host import Capabilities, Check, capabilities
+from ptcap.cli import _show
+
+_FEATURES = {
+    "topa_output": "ToPA output",
+    "topa_multiple_entries": "ToPA with many entries",
+    "single_range_output": "single-range output",
+    "cr3_filtering": "CR3 filter",
+    "num_address_ranges": "address filters (--filter)",
+    "mtc_periods": "MTC periods (mtc_period)",
+    "cycle_thresholds": "CYC thresholds (cyc_thresh)",
+    "psb_periods": "PSB periods (psb_period)",
+    "ptwrite": "PTWRITE (ptw)",
+    "power_event_trace": "power events (pwr_evt)",
+    "event_trace": "event trace (event)",
+    "tnt_disable": "TNT off (notnt)",
+}
+
+
+@click.command("doctor")
+@click.option("--perf", type=click.Path(), metavar="PATH", help="The perf to try.")
+@_show.json_option
+def command(perf: str | None, as_json: bool) -> int:
+    """Show what this machine can record, why not, and the fix.
+
+    Exits with 1 if `ptcap run` would not record here.
+
+    \b
+    Examples:
+      ptcap doctor
+      ptcap doctor --json | jq .backends
+    """
+    found = capabilities(perf=perf)
+    if as_json:
+        _show.echo_json(dataclasses.asdict(found))
+    else:
+        _show.echo_lines(_lines(found))
+    return 0 if found.default_backend else 1
+
+
+def _lines(found: Capabilities) -> Iterator[str]:
+    yield f"{found.cpu}, Linux {found.kernel}"
+    yield ""
+    for check in found.checks:
+        yield from _check_lines(check)
+    if found.pt:
+        yield from ("", "Intel PT on this CPU:")
+        for name, label in _FEATURES.items():
+            yield f"  {label:<30}{_feature(found.pt.get(name, False))}"
+    yield from ("", f"Backends that work: {', '.join(found.backends) or 'none'}")
+    if found.default_backend == "software":
+        yield "`ptcap run` uses the software backend, which needs no PT hardware."
+    elif found.default_backend:
+        yield f"`ptcap run` uses the {found.default_backend} backend, on Intel PT."
+    else:
+        way_out = ", or with --backend software" * ("software" in found.backends)
+        yield f"`ptcap run` records only after the fixes above{way_out}."
+
+
+def _check_lines(check: Check) -> Iterator[str]:
+    yield f"{'ok' if check.ok else 'no':<4}{check.name:<20}{check.detail}"
+    if check.remedy:
+        yield f"{'':<24}fix: {check.remedy}"
+
+
+def _feature(value: bool | int | list[int]) -> str:
+    if not value:
+        return "no"
+    if isinstance(value, list):
+        return _show.cpu_list(value)
+    return "yes" if value is True else str(value)
