@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import os
 import pickle
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ class Record(NamedTuple):
     timeout: float | None = None
     dry_run: bool = False
     verbose: bool = False
+    progress: bool = False
     repeated: bool = False  # whether more recordings are likely to follow
 
 
@@ -64,6 +66,8 @@ class Saved(NamedTuple):
 
     path: str
     final: bool
+    returncode: int | None = None
+    timed_out: bool = False
 
 
 class Channel:
@@ -75,8 +79,13 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        """Send, unless the other end is gone: `receive` tells of that."""
+    def send(self, message: object, descriptors: Sequence[int] = (), if_room: bool = False) -> None:
+        """Send, unless the other end is gone, which `receive` tells, or it is not reading."""
+        if if_room:
+            poll = select.poll()
+            poll.register(self._socket, select.POLLOUT)
+            if not poll.poll(0):
+                return
         body = pickle.dumps(message)
         try:
             header = _HEADER.pack(len(body), len(descriptors))

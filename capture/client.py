@@ -14,8 +14,8 @@ from ptcap.errors import PtcapError, RecordingError
 
 # The supervisor finds ptcap wherever the caller did, but is not misled by the caller's scripts.
 _BOOTSTRAP = (
-    "import sys; sys.path += sys.argv[3:]; "
-    "from ptcap.capture.supervisor import main; main(int(sys.argv[1]), int(sys.argv[2]))"
+    "import sys; sys.path += sys.argv[2:]; "
+    "from ptcap.capture.supervisor import main; main(int(sys.argv[1]))"
 )
 
 
@@ -25,7 +25,7 @@ class Client:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), *filter(None, map(str, sys.path))]
+            arguments = [str(theirs.fileno()), *filter(None, map(str, sys.path))]
             # In a group of its own, it outlives whatever is sent to the caller's. The target
             # rejoins the caller's group, which it cannot if that lies outside this pid namespace.
             self._process = subprocess.Popen(
@@ -37,6 +37,7 @@ class Client:
                 process_group=0 if os.getpgrp() else None,
             )
         self.pid = self._process.pid
+        self.last_error: PtcapError | None = None  # after which the supervisor is ready for more
         self._channel = Channel(ours)
         self._sending = threading.Lock()
         self._closer = weakref.finalize(self, _close, self._channel, self._process, os.getpid())
@@ -64,6 +65,7 @@ class Client:
                 remedy="if it was killed, check the kernel's log for a lack of memory",
             )
         if isinstance(message, PtcapError):
+            self.last_error = message
             raise message
         return message
 

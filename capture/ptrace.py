@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import errno
+import itertools
 import os
 import signal
+from collections.abc import Iterator
 
 _POKEUSER, _CONT, _SINGLESTEP, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 6, 7, 9, 12, 13, 17, 24
 _SETOPTIONS, _GETEVENTMSG, _GETSIGINFO, _SETSIGINFO = 0x4200, 0x4201, 0x4202, 0x4203
 _SEIZE, _INTERRUPT, _LISTEN, _GETSIGMASK, _SETSIGMASK = 0x4206, 0x4207, 0x4208, 0x420A, 0x420B
+_SECCOMP_GET_FILTER = 0x420C
 
 EVENT_FORK, EVENT_VFORK, EVENT_CLONE, EVENT_EXEC, EVENT_EXIT, EVENT_STOP = 1, 2, 3, 4, 6, 128
 
@@ -23,6 +27,8 @@ STOP_SIGNALS = frozenset({signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal
 
 class Registers(ctypes.Structure):
     """struct user_regs_struct."""
+
+    rip: int
 
     _fields_ = tuple(
         (name, ctypes.c_uint64)
@@ -136,3 +142,15 @@ def get_sigmask(tid: int) -> int:
 def set_sigmask(tid: int, mask: int) -> None:
     value = ctypes.c_uint64(mask)
     _request(_SETSIGMASK, tid, 8, ctypes.addressof(value))
+
+
+def seccomp_filters(tid: int) -> Iterator[bytes]:
+    """Each of the thread's filters, as an array of struct sock_filter."""
+    program = ctypes.create_string_buffer(8 * 4096)  # BPF_MAXINSNS
+    for index in itertools.count():
+        length = _ptrace(_SECCOMP_GET_FILTER, tid, index, ctypes.addressof(program))
+        if length < 0 and ctypes.get_errno() == errno.ENOENT:
+            return
+        if length < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        yield program.raw[: 8 * length]

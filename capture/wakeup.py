@@ -19,7 +19,8 @@ class Wakeup:
     """
 
     def __init__(self) -> None:
-        self.terminated = False
+        self._terminated = False
+        self._caller = os.getppid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, self._terminate)
         for name in ("SIGINT", "SIGHUP", "SIGQUIT", "SIGTSTP", "SIGUSR1", "SIGUSR2"):
@@ -27,6 +28,11 @@ class Wakeup:
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGCHLD})
         mask = struct.pack("<Q120x", 1 << signal.SIGCHLD - 1)
         self._children: int = ctypes.CDLL(None).signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether we were told to go, or the caller has died while its fork holds our socket."""
+        return self._terminated or os.getppid() != self._caller
 
     def wait(self, descriptors: Iterable[int], seconds: float) -> set[int]:
         """Those of `descriptors` that are ready."""
@@ -40,4 +46,4 @@ class Wakeup:
         return ready
 
     def _terminate(self, *_: object) -> None:
-        self.terminated = True
+        self._terminated = True

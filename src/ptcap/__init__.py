@@ -1,8 +1,8 @@
 """Record every branch a program takes, as Intel Processor Trace.
 
-    session = ptcap.run(["./target", "arg"], output="out")
-    for stream in session.streams:
-        print(stream.cpu, stream.tid, len(stream.data))
+session = ptcap.run(["./target", "arg"], output="out")
+for stream in session.streams:
+    print(stream.cpu, stream.tid, len(stream.data))
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ _HOMES = {
     "load": "ptcap.reader",
     "Capabilities": "ptcap.capture.host",
     "capabilities": "ptcap.capture.host",
+    "LiveRecording": "ptcap.capture.request",
     "Recorder": "ptcap.recorder",
     "attach": "ptcap.recorder",
     "run": "ptcap.recorder",
@@ -46,6 +47,7 @@ __all__ = [
     "Capabilities",
     "FormatError",
     "LaunchError",
+    "LiveRecording",
     "Mapping",
     "NoTraceError",
     "OutputError",
@@ -70,6 +72,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ptcap.capture.host import Capabilities, capabilities
+    from ptcap.capture.request import LiveRecording
     from ptcap.reader import Mapping, Problem, Segment, Session, Stream, extract, load
     from ptcap.recorder import Recorder, attach, run
     from ptcap.region import Tracer, trace

@@ -25,9 +25,9 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 session_argument = click.argument("path", metavar="SESSION", type=click.Path(path_type=Path))
 
 
-def echo_json(value: object) -> None:
+def echo_json(value: object, *, err: bool = False) -> None:
     """Print JSON, in ASCII. Paths become strings."""
-    click.echo(json.dumps(value, indent=2, default=os.fspath))
+    click.echo(json.dumps(value, indent=2, default=os.fspath), err=err)
 
 
 def echo_lines(lines: Iterable[str], *, err: bool = False) -> None:

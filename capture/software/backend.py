@@ -1,0 +1,175 @@
+"""The software backend, as the supervisor sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from ptcap.capture import ptrace
+from ptcap.capture.backend import Job
+from ptcap.capture.host import explain_ptrace_denial
+from ptcap.capture.options import Mode, Options
+from ptcap.capture.software._native import PSB_PERIOD
+from ptcap.capture.software.output import Output
+from ptcap.capture.software.space import Watchlist
+from ptcap.capture.software.syscalls import gains_privilege
+from ptcap.capture.software.thread import CODE_SEGMENT_64
+from ptcap.capture.software.tracer import Tracer
+from ptcap.errors import UnavailableError, UsageError
+from ptcap.reader.problems import Problem
+from ptcap.units import format_size
+
+_ON_HARDWARE = "leave it out, or record on a machine with Intel PT"
+
+
+class SoftwareBackend:
+    """Records under ptrace, on any x86-64 CPU."""
+
+    def check(self, options: Options, mode: Mode) -> None:
+        _settings(options)
+        refusals = {
+            "--kernel": (options.kernel, "sees only user mode"),
+            "--sample": (options.sample, "has no PMU to take samples with"),
+            "--buffer-size": (options.buffer_size, "has no buffer that could overflow"),
+            "--perf": (options.perf, "does not run perf"),
+        }
+        for option, (given, why) in refusals.items():
+            if given:
+                raise UsageError(
+                    f"the software backend {why}, so it cannot honour {option}", remedy=_ON_HARDWARE
+                )
+        if options.last and options.last < 2 * PSB_PERIOD:
+            raise UsageError(
+                f"--last {format_size(options.last)} is below two PSB periods: too few to decode",
+                remedy=f"give at least {2 * PSB_PERIOD // 1024}K",
+            )
+
+    def describe(self, job: Job) -> str:
+        _watchlist(job)
+        how = "single-stepping" if job.options.engine == "step" else "translating"
+        return f"# the software backend runs no perf: it records by {how} the program under ptrace"
+
+    def start(self, job: Job) -> SoftwareRecording:
+        target = job.target
+        if target.mode == "run":
+            if not target.seized:
+                raise explain_ptrace_denial(None)
+            if ptrace.get_registers(target.pid).cs != CODE_SEGMENT_64:
+                raise UnavailableError(
+                    f"{target.argv[0]} is a 32-bit program, and the software backend runs none",
+                    remedy="build it for x86-64, or record on a machine with Intel PT",
+                )
+            if not os.access(f"/proc/{target.pid}/mem", os.R_OK, effective_ids=True) or (
+                gains_privilege(f"/proc/{target.pid}/exe")
+            ):
+                raise UnavailableError(
+                    f"{target.argv[0]} is set-id or unreadable, so only root can trace it",
+                    remedy="run ptcap with sudo",
+                )
+        job.origin.engine = job.options.engine or "translate"
+        return SoftwareRecording(job)
+
+
+class SoftwareRecording:
+    descriptors: Sequence[int] = ()
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._watch = _watchlist(job)
+        timed, compress_returns = _settings(job.options)
+        self._output = Output(job, timed=timed, compress_returns=compress_returns)
+        self._tracer: Tracer | None = None
+        self._triggered = False
+        # A trap is answered soonest on the CPU that it has just left idle.
+        self._affinity = os.sched_getaffinity(0)
+        try:
+            self.resume()
+        except BaseException:
+            self._output.close()
+            raise
+
+    @property
+    def size(self) -> int:
+        return self._output.size
+
+    @property
+    def done(self) -> bool:
+        return self._output.error is not None or bool(self._tracer and self._tracer.leaving)
+
+    def service(self) -> float:
+        if self._tracer:
+            return self._tracer.service()
+        self._job.target.poll()
+        return 1
+
+    def snapshot(self) -> None:
+        if tracer := self._tracer:
+
+            def take() -> None:
+                tracer.flush()
+                self._output.snapshot()
+
+            tracer.hold(take)
+
+    def pause(self) -> None:
+        if tracer := self._tracer:
+            self._tracer = None
+            tracer.release()
+            self._triggered |= tracer.triggered
+            self._output.drain()
+            os.sched_setaffinity(0, self._affinity)
+
+    def resume(self) -> None:
+        tracer = Tracer(self._job, self._output, self._watch)
+        tracer.start()
+        self._tracer = tracer
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, self._job.target.cpus or self._affinity)
+
+    def finish(self) -> None:
+        options, problems = self._job.options, self._job.origin.problems
+        try:
+            self.pause()
+            if options.last:
+                self._output.snapshot()
+        finally:
+            self._output.close()
+        if options.trigger and not self._triggered:
+            message = f"no thread reached {options.trigger}, so the snapshot shows the end"
+            problems.append(Problem("trigger-missed", message))
+        if error := self._output.error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            remedy = "make room, or record less with --last, --filter or --max-size"
+            message = f"the trace could not be written ({cause}), so the recording ended early"
+            problems.append(Problem("unfinished", message, remedy=remedy))
+
+
+def _settings(options: Options) -> tuple[bool, bool]:
+    """Whether to write timestamps, and whether to compress returns."""
+    coverage = options.preset == "coverage"
+    terms = {"tsc": int(not coverage), "noretcomp": int(coverage or bool(options.filter))}
+    fixed = {"pt": 1, "branch": 1, "mtc": 0, "cyc": 0, "ptw": 0, "pwr_evt": 0, "psb_period": 1}
+    if options.filter:
+        fixed["noretcomp"] = 1  # a call that returns unseen would leave decoders' stacks wrong
+    for term in filter(None, map(str.strip, (options.pt or "").split(","))):
+        name, _, text = (part.strip() for part in term.partition("="))
+        value = {"": 1, "1": 1, "0": 0}.get(text.removeprefix("0x"))
+        if value is None or value != fixed.get(name, value if name in terms else None):
+            raise UsageError(
+                f"the software backend cannot honour --pt {term}",
+                remedy=f"it can change only tsc and noretcomp; {_ON_HARDWARE}",
+            )
+        terms[name] = value
+    return bool(terms["tsc"]), not terms["noretcomp"]
+
+
+def _watchlist(job: Job) -> Watchlist:
+    options = job.options
+    if not options.filter and not options.trigger:
+        return Watchlist((), ())
+    from ptcap.capture.places import Scope, resolve_filter, resolve_trigger
+
+    scope = Scope.of(job.target)
+    filters = [place for spec in options.filter for place in resolve_filter(spec, scope)]
+    return Watchlist(filters, resolve_trigger(options.trigger, scope) if options.trigger else ())

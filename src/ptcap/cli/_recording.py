@@ -1,0 +1,132 @@
+"""What `run` and `attach` share: their options, and what they tell the user."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import click
+
+from ptcap.capture.channel import Live, Plan, Progress, Record, Saved
+from ptcap.capture.client import Client
+from ptcap.capture.options import BACKENDS, ENGINES, PRESETS, Mode, RecordingOptions, parse_options
+from ptcap.capture.request import absolute, converse, open_session
+from ptcap.cli import _show
+from ptcap.cli._progress import progress
+from ptcap.errors import PtcapError
+
+if TYPE_CHECKING:
+    from ptcap.reader import Session
+
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
+_CRASHES |= {signal.SIGTRAP, signal.SIGSYS}
+
+_PATH = click.Path(readable=False)
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "-o --output": {"metavar": "DIR", "type": _PATH, "help": "The session. [ptcap-NAME-N]"},
+    "--force": {"is_flag": True, "help": "Replace an existing session."},
+    "--backend": {"type": click.Choice(BACKENDS), "help": "How to record. [auto]"},
+    "--engine": {"type": click.Choice(ENGINES), "help": "The software backend's. [translate]"},
+    "--cpu": {"metavar": "LIST", "help": "Pin the target: 2, 0-3,8, auto or all."},
+    "--preset": {"type": click.Choice(PRESETS), "help": "The finest timing, or none at all."},
+    "--pt": {"metavar": "TERMS", "help": "intel_pt terms, such as cyc=1,psb_period=0."},
+    "--kernel": {"is_flag": True, "help": "Trace the kernel too."},
+    "--per-thread": {"is_flag": True, "help": "A stream for each thread, not for each CPU."},
+    "--buffer-size": {"metavar": "SIZE", "help": "Of each hardware trace buffer."},
+    "--max-size": {"metavar": "SIZE", "help": "End the recording at this size. [8G]"},
+    "--duration": {"metavar": "TIME", "help": "End the recording after this time."},
+    "--last": {"metavar": "SIZE", "help": "Keep only the newest trace. SIGUSR2 takes a snapshot."},
+    "--trigger": {"metavar": "SYMBOL", "help": "Keep what led up to this function or address."},
+    "--filter": {"metavar": "CODE", "multiple": True, "help": "Only a function, file or range."},
+    "--sample": {"metavar": "EVENT", "help": "Keep a little trace with each sample of an event."},
+    "--perf": {"metavar": "PATH", "type": _PATH, "help": "The perf program to use."},
+    "--ready-file": {"metavar": "PATH", "type": _PATH, "help": "Write a line here once live."},
+    "--dry-run": {"is_flag": True, "help": "Print the perf command, and record nothing."},
+    "--json as_json": {"is_flag": True, "help": "Give the summary as JSON."},
+    "-q --quiet": {"is_flag": True, "help": "Tell only of errors and loss."},
+    "-v --verbose": {"is_flag": True, "help": "Also tell how it records."},
+}
+
+
+def recording_options(command: _Command) -> _Command:
+    for names, settings in reversed(_OPTIONS.items()):
+        command = click.option(*names.split(), **settings)(command)
+    return command
+
+
+class Conversation:
+    """One recording, as the command line asks for it and reports it."""
+
+    def __init__(self, mode: Mode, given: dict[str, Any]) -> None:
+        self._quiet, self._json = given.pop("quiet"), given.pop("as_json")
+        self._ready_file: str | None = given.pop("ready_file")
+        output, force = given.pop("output"), given.pop("force")
+        dry_run, verbose = given.pop("dry_run"), given.pop("verbose")
+        options = parse_options(cast(RecordingOptions, given), mode)
+        directory = None if output else os.getcwd()
+        self.request = Record(mode, options, absolute(output), force, directory)
+        self.request = self.request._replace(dry_run=dry_run, verbose=verbose)
+        self._summarised = False
+
+    def hold(self, client: Client, sent: Callable[[], None] | None = None) -> int | None:
+        """Record, and return the target's `returncode` where it is known."""
+        with progress("recording", quiet=self._quiet) as self._update:
+            self.request = self.request._replace(progress=self._update is not None)
+            last = converse(client, self.request, on_news=self._tell, sent=sent)
+        if isinstance(last, Plan):
+            _show.echo_lines(last.description.splitlines())
+            return 0
+        if not self._summarised:
+            self._summarise(last)
+        return last.returncode
+
+    def _tell(self, news: object) -> None:
+        match news:
+            case Plan(description):
+                _say(description.splitlines())
+            case Progress(size) if self._update:
+                self._update(size, None)
+            case Live(pid, backend):
+                if self.request.mode == "attach" and not self._quiet:
+                    _say([f"ptcap: recording process {pid} ({backend}); Ctrl-C stops"])
+                if self._ready_file:
+                    Path(self._ready_file).write_text(f"{pid}\n")
+            case Saved():
+                self._summarise(news)
+
+    def _summarise(self, saved: Saved) -> None:
+        self._summarised = True
+        session = open_session(self.request, saved)
+        name = _show.quoted(session.path)
+        if self._json:
+            with contextlib.suppress(OSError):
+                _show.echo_json(_show.session_json(session), err=self.request.mode == "run")
+        elif self._quiet:
+            _say(_show.problem_lines(problem for problem in session.problems if problem.is_loss))
+        else:
+            crashed = -(session.returncode or 0) in _CRASHES
+            running = "" if saved.final else "; the target is running on"
+            lines = [f"ptcap: recorded {name}{running}", *_show.summary_lines(session)]
+            lines += _last_moments(session) if crashed else []
+            after = "history" if crashed or self.request.options.last else "report"
+            _say([*lines, _show.field("next", f"ptcap {after} {name}")])
+
+
+def _last_moments(session: Session) -> list[str]:
+    from ptcap.cli.history import crash_lines
+
+    try:
+        return crash_lines(session)
+    except PtcapError as error:
+        return [f"the trace of the crash cannot be decoded: {error}"]
+
+
+def _say(lines: list[str]) -> None:
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        _show.echo_lines(lines, err=True)
