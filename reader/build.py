@@ -48,8 +48,10 @@ def build_session(directory: Path, origin: Origin) -> None:
 
 def _build(directory: Path, origin: Origin) -> None:
     path = directory / layout.PERF_DATA
-    with PerfData(path) as data, contextlib.closing(Recording(data, directory, True)) as recording:
-        data.name = "the recording"
+    with (
+        PerfData(path) as data,
+        contextlib.closing(_recording(data, directory, origin)) as recording,
+    ):
         recording.read()
         recording.finish()
     files = [p for p in sorted(path.rglob("*")) if p.is_file()] if path.is_dir() else [path]
@@ -64,9 +66,8 @@ def _build_in_place(directory: Path, origin: Origin) -> None:
     problems = [Problem("disk-full", "the disk filled, so perf.data was not kept", remedy=remedy)]
     with contextlib.closing(Consumed(path / "data" if path.is_dir() else path)) as source:
         data = PerfData(source)
-        data.name = "the recording"
         source.make_room(directory)
-        recording = Recording(data, directory, True)
+        recording = _recording(data, directory, origin)
         try:
             recording.read()
         except OSError as error:
@@ -78,6 +79,11 @@ def _build_in_place(directory: Path, origin: Origin) -> None:
     images = _images(directory, origin, room_for_images(directory, recording))
     origin = dataclasses.replace(origin, problems=origin.problems + problems)
     assemble(directory, recording, images, time.time_ns(), origin)
+
+
+def _recording(data: PerfData, directory: Path, origin: Origin) -> Recording:
+    data.name = "the recording"
+    return Recording(data, directory, origin.backend)
 
 
 def _images(directory: Path, origin: Origin, room: int | None = None) -> Images:

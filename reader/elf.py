@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ptcap.reader.source import Source
 
-PT_LOAD, PT_NOTE, SHT_NOTE, NT_GNU_BUILD_ID = 1, 4, 7, 3
+PT_LOAD, PT_NOTE, PF_X, SHT_NOTE, NT_GNU_BUILD_ID = 1, 4, 1, 7, 3
 MAX_NOTES = 1 << 16
 MAX_NOTE_AREAS = 32
 _NOTE = struct.Struct("<III")  # namesz, descsz, type
@@ -24,34 +24,50 @@ class Extent(NamedTuple):
     offset: int
     addr: int
     size: int
+    flags: int
+
+    @property
+    def executable(self) -> bool:
+        """Of a segment."""
+        return bool(self.flags & PF_X)
 
 
-class _Class(NamedTuple):
-    header: struct.Struct  # phoff, shoff, phentsize, phnum, shentsize, shnum
-    segment: struct.Struct  # type, offset, vaddr, filesz
-    section: struct.Struct  # type, addr, offset, size
+class _Table(NamedTuple):
+    """How the file header locates a table, and where an entry has the fields of an Extent."""
+
+    place: struct.Struct  # offset, entry size, count
+    entry: struct.Struct
+    order: tuple[int, ...]
 
 
-_CLASSES = {
-    b"\x7fELF\1\1": _Class(*map(struct.Struct, ("<28xII6xHHHH", "<III4xI", "<4xI4xIII"))),
-    b"\x7fELF\2\1": _Class(*map(struct.Struct, ("<32xQQ6xHHHH", "<I4xQQ8xQ", "<4xI8xQQQ"))),
+def _table(place: str, entry: str, *order: int) -> _Table:
+    return _Table(struct.Struct(place), struct.Struct(entry), order)
+
+
+# The program headers and the section headers, for ELF32 and ELF64.
+_TABLES = {
+    b"\x7fELF\1\1": (
+        _table("<28xI10xHH", "<III4xI4xI", 0, 1, 2, 3, 4),
+        _table("<32xI10xHH", "<4xIIIII", 0, 3, 2, 4, 1),
+    ),
+    b"\x7fELF\2\1": (
+        _table("<32xQ14xHH", "<IIQQ8xQ", 0, 2, 3, 4, 1),
+        _table("<40xQ10xHH", "<4xIQQQQ", 0, 3, 2, 4, 1),
+    ),
 }
 
 
 def _extents(file: Source, sections: bool) -> Iterator[Extent]:
-    start = bytes(file.read(0, 64))
-    layout = _CLASSES.get(start[:6])
-    if not layout or len(start) < layout.header.size:
+    header = bytes(file.read(0, 64))
+    if len(header) < 64 or header[:6] not in _TABLES:
         return
-    phoff, shoff, phentsize, phnum, shentsize, shnum = layout.header.unpack_from(start)
-    entry = layout.section if sections else layout.segment
-    offset, step, count = (shoff, shentsize, shnum) if sections else (phoff, phentsize, phnum)
-    if not entry.size <= step <= 128:
-        return
-    table = file.read(offset, step * count)
-    for at in range(0, len(table) - step + 1, step):
-        kind, first, second, size = entry.unpack_from(table, at)
-        yield Extent(kind, second, first, size) if sections else Extent(kind, first, second, size)
+    place, entry, order = _TABLES[header[:6]][sections]
+    offset, step, count = place.unpack_from(header)
+    if entry.size <= step <= 128:
+        table = file.read(offset, step * count)
+        for at in range(0, len(table) - step + 1, step):
+            fields = entry.unpack_from(table, at)
+            yield Extent._make(fields[index] for index in order)
 
 
 def loaded_segments(file: Source) -> list[Extent]:

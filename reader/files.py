@@ -80,14 +80,14 @@ class NewFile:
         return Checksum(self.size, self._crc32)
 
     def write(self, data: Bytes) -> None:
-        """Append all of `data`."""
+        """Append `data`. If the disk fills, the checksum covers the part that was written."""
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_WRONLY)
-        written = 0
-        while written < len(data):
-            written += os.pwrite(self._descriptor, data[written:], self.size + written)
-        self._crc32 = zlib.crc32(data, self._crc32)
-        self.size += written
+        while data:
+            written = os.pwrite(self._descriptor, data, self.size)
+            self._crc32 = zlib.crc32(data[:written], self._crc32)
+            self.size += written
+            data = data[written:]
 
     def rewind(self, earlier: Checksum) -> None:
         """Drop what was written since the file had this checksum."""

@@ -38,6 +38,8 @@ class RecordType(enum.IntEnum):
     LOST_SAMPLES = 13
     SWITCH = 14
     SWITCH_CPU_WIDE = 15
+    KSYMBOL = 17
+    TEXT_POKE = 20
     ATTR = 64
     TRACING_DATA = 66
     BUILD_ID = 67

@@ -18,7 +18,9 @@ SIDEBAND = "sideband.data"
 PERF_DATA = "perf.data"
 IMAGES = "images"
 TRACE = "trace"
+KCORE = "images/kcore"
 KALLSYMS = "images/kallsyms"
+KERNEL_FILES = (KCORE, KALLSYMS, "images/modules")
 
 MAX_JSON = 2 << 30
 RESTORE = "copy the session again, or record again"

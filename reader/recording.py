@@ -43,6 +43,7 @@ from ptcap.reader.streams import (
     CONTINUOUS,
     SAMPLE,
     SNAPSHOT,
+    Facts,
     Owner,
     Streams,
     StreamWriter,
@@ -81,10 +82,11 @@ class Mapped(NamedTuple):
 class Recording:
     """Writes a session's trace/ and sideband.data, and keeps what the other files are made from.
 
-    With `keep_cut`, the part of a chunk that precedes the end of a cut file is kept.
+    `backend` is set where ptcap made the recording. Then the part of a chunk that precedes the end
+    of a cut file is known to be trace, and is kept.
     """
 
-    def __init__(self, data: PerfData, directory: Path, keep_cut: bool = False) -> None:
+    def __init__(self, data: PerfData, directory: Path, backend: str | None = None) -> None:
         self.data = data
         self.streams: list[StreamWriter] = []
         self.problems: list[Problem] = []
@@ -95,7 +97,7 @@ class Recording:
         self.last_time = 0
         self.clock: Clock | None = None
         self.config = settings.pt_config(b"", [])
-        self._keep_cut = keep_cut
+        self._backend = backend
         self._streams = Streams(directory)
         self._sideband = SidebandWriter(directory / layout.SIDEBAND)
         self._history: list[Mapped | TaskEvent] = []
@@ -133,7 +135,9 @@ class Recording:
         data = self.data
         if self._aux_info:
             self.config = settings.pt_config(self._aux_info.priv, data.attrs)
-        self.streams, self.problems = self._streams.finish(self.config.tsc, bool(data.cut))
+        # The software backend empties its ring at each snapshot, so equal bytes are no repeat.
+        facts = Facts(self.config.tsc, bool(data.cut), overlaps=self._backend != "software")
+        self.streams, self.problems = self._streams.finish(facts)
         if not self.streams:
             raise self._no_trace()
         self._sideband.finish(data.attrs, data.features.raw)
@@ -215,8 +219,8 @@ class Recording:
         if not size:
             return
         kind = SNAPSHOT if self._info.snapshot_mode or self._sampled else CONTINUOUS
-        writer = self._streams.writer(idx, owner_of(cpu, tid))
-        writer.add_whole(kind, offset, reference, payload.blocks(), 1 if self._keep_cut else size)
+        writer = self._streams.writer(owner_of(cpu, tid), 0 if self._sampled else idx)
+        writer.add_whole(kind, offset, reference, payload.blocks(), 1 if self._backend else size)
 
     def _add_sample(self, frame: Frame) -> None:
         sample, aux_at = self.data._events.sample(frame)
@@ -229,10 +233,8 @@ class Recording:
             HEADER.pack(frame.type, frame.misc, HEADER.size + len(emptied)) + emptied
         )
         who = sample.sample_id
-        owner, queue = self._owner(who), self._queues.get(who.id)
         reference = self.clock.to_tsc(who.time) if self.clock and who.time else 0
-        writer = self._streams.writer(queue.idx if queue else -1, owner)
-        writer.add(SAMPLE, 0, reference, [sample.aux])
+        self._streams.writer(self._owner(who)).add(SAMPLE, 0, reference, [sample.aux])
 
     def _report_lost_records(self) -> None:
         remedy = "give perf a larger side-band buffer (-m PAGES), or trace fewer processes"

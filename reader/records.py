@@ -209,11 +209,12 @@ class BuildId(NamedTuple):
 
 
 class Unparsed(NamedTuple):
-    """A record of any other type. `body` is what follows its header."""
+    """A record of any other type. `body` lies between its header and its trailer, if any."""
 
     type: int
     misc: int
     body: bytes
+    sample_id: SampleId
 
 
 Record = (
@@ -264,7 +265,9 @@ def parse(frame: Frame, events: Events) -> Record:
             return _time_conv(frame)
         case RecordType.BUILD_ID:
             return parse_build_id(frame)
-    return Unparsed(frame.type, frame.misc, frame.data[HEADER.size :])
+    from_kernel = frame.type < RecordType.ATTR
+    sample_id, end = events.trailer(frame, 0) if from_kernel else (SampleId(), len(frame.data))
+    return Unparsed(frame.type, frame.misc, frame.data[HEADER.size : end], sample_id)
 
 
 def _id_index(frame: Frame) -> IdIndex:

@@ -118,7 +118,7 @@ class AddressSpaces:
     def mappings_at(self, pid: int, time: int | None) -> list[Mapping]:
         space = self._space(pid, time)
         indexes = space.indexes(self._before(time)) if space else []
-        return _visible([self._mappings[index] for index in indexes])
+        return visible([self._mappings[index] for index in indexes])
 
     def changes(self, pid: int) -> list[MappingChange]:
         changes = []
@@ -126,12 +126,12 @@ class AddressSpaces:
             changes.append(MappingChange(space.start, None))
             if space.parent:
                 inherited = [self._mappings[i] for i in space.parent.indexes(space.inherited)]
-                changes += [MappingChange(space.start, piece) for piece in _visible(inherited)]
+                changes += [MappingChange(space.start, piece) for piece in visible(inherited)]
             changes += [MappingChange(self._times[i], self._mappings[i]) for i in space.own]
         return changes
 
 
-def _visible(layers: list[Mapping]) -> list[Mapping]:
+def visible(layers: list[Mapping]) -> list[Mapping]:
     """The parts of `layers` that no later one covers, by address."""
     waiting = sorted(((m.addr, index) for index, m in enumerate(layers)), reverse=True)
     covering: list[int] = []  # a heap with the newest on top

@@ -52,6 +52,14 @@ def owner_of(cpu: int, tid: int) -> Owner:
     return Owner(None, tid) if cpu < 0 else Owner(cpu, None)
 
 
+class Facts(NamedTuple):
+    """What is known only once the whole recording has been read."""
+
+    have_tsc: bool
+    cut: bool
+    overlaps: bool  # whether a snapshot can repeat the one before
+
+
 class Ledger:
     """The kernel's account of one buffer, from its AUX records. Offsets are the AUX stream's."""
 
@@ -135,7 +143,7 @@ class StreamWriter:
             self.file.rewind(checksum)
             del self._runs[runs:], self.problems[problems:]
 
-    def finish(self, have_tsc: bool, cut: bool) -> None:
+    def finish(self, facts: Facts) -> None:
         """Close the file, and work out `segments` and `problems`."""
         self._release_by_ledger()
         self.file.close()
@@ -143,10 +151,10 @@ class StreamWriter:
         spans = [(run, end - run.offset) for run, end in zip(self._runs, ends, strict=False)]
         if all(run.kind == CONTINUOUS for run in self._runs):
             self._split_at_losses(spans)
-            if spans and not cut:
+            if spans and not facts.cut:
                 self._check_ends()
         else:
-            self._trim_windows(self._in_time_order(spans), have_tsc)
+            self._trim_windows(self._in_time_order(spans), facts)
             for kind, _, _ in self._ledger.losses:
                 self._report(kind, None, f"the kernel marked trace of {self.owner} as {kind}")
         for kind, count in self._counts.items():
@@ -225,7 +233,7 @@ class StreamWriter:
                         self.file.write(block)
         return ordered
 
-    def _trim_windows(self, spans: list[tuple[_Run, int]], have_tsc: bool) -> None:
+    def _trim_windows(self, spans: list[tuple[_Run, int]], facts: Facts) -> None:
         from ptcap.reader.overlap import find_new
 
         if not self.file.size:
@@ -237,7 +245,9 @@ class StreamWriter:
             old, released = None, 0
             for run, size in spans:
                 window = range(run.offset, run.offset + size)
-                new, joins = find_new(trace, old, window, have_tsc) if old else (run.offset, False)
+                new, joins = run.offset, False
+                if old and facts.overlaps:
+                    new, joins = find_new(trace, old, window, facts.have_tsc)
                 if size:
                     self.segments.append(
                         Segment(run.offset, size, run.kind, run.reference, new, joins)
@@ -255,7 +265,7 @@ def _zeros_ending(block: Bytes) -> int:
 
 
 class Streams:
-    """The streams of a recording, by perf's buffer index."""
+    """The streams of a recording, of which only a few are open at a time."""
 
     def __init__(self, directory: Path) -> None:
         self.ledgers: defaultdict[Owner, Ledger] = defaultdict(Ledger)
@@ -264,7 +274,8 @@ class Streams:
         self._open: dict[StreamWriter, None] = {}
         self._names: Counter[Owner] = Counter()
 
-    def writer(self, idx: int, owner: Owner) -> StreamWriter:
+    def writer(self, owner: Owner, idx: int = 0) -> StreamWriter:
+        """`idx`, perf's number for the buffer, tells apart two threads with one id."""
         writer = self._writers.get((idx, owner)) or self._create(idx, owner)
         if writer not in self._open:
             if len(self._open) == OPEN_FILES:
@@ -291,13 +302,13 @@ class Streams:
             writer.file.close()
         self._open.clear()
 
-    def finish(self, have_tsc: bool, cut: bool) -> tuple[list[StreamWriter], list[Problem]]:
+    def finish(self, facts: Facts) -> tuple[list[StreamWriter], list[Problem]]:
         """The streams that hold any trace, in order of CPU or thread, and every loss."""
         self.close()
         writers = sorted(self._writers.values(), key=lambda w: (w.owner.cpu or 0, w.owner.tid or 0))
         problems = []
         for writer in writers:
-            writer.finish(have_tsc, cut)
+            writer.finish(facts)
             if writer.file.size:
                 problems += writer.problems
             else:
@@ -305,7 +316,7 @@ class Streams:
         writers = [writer for writer in writers if writer.file.size]
         traced = {writer.owner for writer in writers}
         for owner, ledger in self.ledgers.items():
-            if owner not in traced and (ledger.losses or (ledger.end and not cut)):
+            if owner not in traced and (ledger.losses or (ledger.end and not facts.cut)):
                 kind = ledger.losses[0][0] if ledger.losses else "gap"
                 message = f"all the trace of {owner} was lost"
                 problems.append(Problem(kind, message, remedy=_REMEDIES[kind]))
