@@ -65,10 +65,10 @@ class Kernel:
         """Write a core file with one segment for each text that /proc/kcore has."""
         with open(os.path.join(machine.ROOT, "proc/kcore"), "rb", buffering=0) as kcore:
             parts = [
-                (text, offset + text.start - address)
-                for _, offset, address, size in loaded_segments(FileSource(kcore.fileno()))
+                (text, segment.offset + text.start - segment.addr)
+                for segment in loaded_segments(FileSource(kcore.fileno()))
                 for text in self.texts
-                if address <= text.start and text.start + text.size <= address + size
+                if 0 <= text.start - segment.addr <= segment.size - text.size
             ]
             with open(path, "wb", opener=_private) as file:
                 file.write(_headers([text for text, _ in parts]))

@@ -32,12 +32,17 @@ class Mapped(NamedTuple):
 
 
 class Started(NamedTuple):
-    """A new thread, or, where `pid` is not `parent`, a new process."""
+    """A new thread or process."""
+
+    time: int
+
+
+class Ended(NamedTuple):
+    """The kernel has removed a thread's events: as it exits, or as it gains privileges."""
 
     time: int
     pid: int
     tid: int
-    parent: int
 
 
 class Execed(NamedTuple):
@@ -45,7 +50,7 @@ class Execed(NamedTuple):
     pid: int
 
 
-News = Mapped | Started | Execed
+News = Mapped | Started | Ended | Execed
 
 
 class Lookout:
@@ -108,7 +113,9 @@ def _parse(records: bytes) -> Iterator[News]:
             area = Area(start, start + length, prot, shared, offset, device, inode, name)
             yield Mapped(time, pid, area)
         elif kind == RecordType.FORK:
-            pid, parent, tid, *_ = TASK.unpack_from(records, body)
-            yield Started(time, pid, tid, parent)
+            yield Started(time)
+        elif kind == RecordType.EXIT:
+            pid, _, tid, *_ = TASK.unpack_from(records, body)
+            yield Ended(time, pid, tid)
         elif kind == RecordType.COMM and misc & MISC_COMM_EXEC:
             yield Execed(time, TASK_ID.unpack_from(records, body)[0])

@@ -10,7 +10,7 @@ from ptcap.capture import procfs
 from ptcap.capture.backend import Job
 from ptcap.capture.hardware import review
 from ptcap.capture.hardware.generated import GeneratedCode, is_generated
-from ptcap.capture.hardware.lookout import Execed, Lookout, Mapped, Started
+from ptcap.capture.hardware.lookout import Ended, Execed, Lookout, Mapped, Started
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import MapError
 from ptcap.capture.hardware.source import Source
@@ -59,7 +59,8 @@ class HardwareRecording:
 
     @property
     def done(self) -> bool:
-        return self._finished or self._source.failure is not None
+        all_escaped = bool(self._facts.escaped) and not self._lookout.descriptors
+        return self._finished or self._source.failure is not None or all_escaped
 
     def service(self) -> float:
         # The news comes first: a thread may be waiting at its exit for us to copy its code.
@@ -95,7 +96,6 @@ class HardwareRecording:
             self._source.finish()
             self._take_news()
             self._facts.has_clock = self._lookout.has_clock
-            self._facts.events_removed = not self._lookout.descriptors and _lives(job)
             self._generated.finish()
         if self._plan.options.kernel:
             from ptcap.capture.hardware.kernel import Kernel
@@ -134,7 +134,10 @@ class HardwareRecording:
                     self._mapped(pid, area)
                 case Started():
                     self._facts.started += 1
+                case Ended(_, pid, tid) if _lives(pid, tid):
+                    self._facts.escaped.add(pid)
                 case Execed(_, pid):
+                    self._facts.escaped.discard(pid)  # a thread that execs takes the first one's id
                     self._generated.forget(pid)
                     self._considered.discard(pid)
 
@@ -158,15 +161,13 @@ class HardwareRecording:
                 self._tracer.watch_exit(pid)
 
 
-def _lives(job: Job) -> bool:
-    """Whether a thread that we record is alive, and has not begun to exit."""
-    target = job.target
-    with contextlib.suppress(OSError):
-        for tid in () if target.ended else target.threads():
-            flags = procfs.read(tid, "stat").rpartition(b")")[2].split()[6]
-            if not int(flags) & _PF_EXITING:
-                return True
-    return False
+def _lives(pid: int, tid: int) -> bool:
+    """Whether a thread is there, and has not begun to exit."""
+    try:
+        flags = procfs.read(pid, f"task/{tid}/stat").rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return not int(flags) & _PF_EXITING
 
 
 def _checks_for_leaks(pid: int) -> bool:

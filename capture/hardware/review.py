@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ptcap.capture.backend import Job
 from ptcap.capture.hardware.plan import Plan
@@ -23,7 +23,7 @@ class Facts:
     started: int = 0  # threads and processes since
     triggered: bool = False
     has_clock: bool = True
-    events_removed: bool = False  # by the kernel, from a target that lives on
+    escaped: set[int] = field(default_factory=set)  # processes that outlived their events
 
 
 def problems(job: Job, plan: Plan, facts: Facts, failure: Problem | None) -> Iterator[Problem]:
@@ -31,11 +31,11 @@ def problems(job: Job, plan: Plan, facts: Facts, failure: Problem | None) -> Ite
     started = 0 if job.target.mode == "region" else facts.started
     if failure:
         yield failure
-    if facts.events_removed:
+    for pid in sorted(facts.escaped):
         yield Problem(
             "unfinished",
-            "the kernel ended the recording, as it does when a target runs a set-uid program",
-            remedy="record with sudo",
+            f"the kernel stopped recording process {pid}, which ran a set-uid or unreadable file",
+            remedy="start that program with `sudo ptcap run`, so that it gains no privilege",
         )
     if plan.trigger and not facts.triggered:
         yield Problem(

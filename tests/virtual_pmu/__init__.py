@@ -75,7 +75,7 @@ class VirtualPmu:
         return ["/bin/sh", "-c", f'until [ -e "$0" ]; do :; done; {then}', str(self.fed(cpu))]
 
     def log(self, kind):
-        """What the PMU was asked and did: the `open`, `filter`, `aux` or `done` entries."""
+        """What the PMU was asked and did: its `open`, `filter`, `aux`, `restart` or `done`."""
         lines = (self._state / "log").read_text(errors="surrogateescape").splitlines()
         return [_entry(line) for line in lines if line.startswith(f"{kind} ")]
 

@@ -253,6 +253,8 @@ void on_enable(struct event *event)
 {
     if (!feeds_a_ring(event))
         return;
+    if (event->ring->stopped)
+        note("restart cpu=%d\n", event->ring->cpu);
     event->ring->stopped = false;
     feed(event, false);
     publish(event->ring);
