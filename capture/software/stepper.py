@@ -61,6 +61,8 @@ def finish(thread: Thread, number: int) -> bool:
         regs.eflags, thread.changed = regs.eflags & ~TRAP_FLAG, True
     else:
         thread.log.reached(step.ip, step.born)
+    # After these, a second step in a row would pass the kernel's trap flag off as the program's.
+    thread.recheck |= step.kind in (x86.POP_FLAGS, x86.FAR)
     if stepped and step.kind == x86.PUSH_FLAGS and not step.own_trap_flag:
         space = thread.process.space
         space.write(regs.rsp + 1, bytes([space.read(regs.rsp + 1, 1)[0] & ~(TRAP_FLAG >> 8)]))

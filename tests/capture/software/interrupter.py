@@ -1,0 +1,39 @@
+"""Loaded into a supervisor, stops threads at random instructions of the translator's own code."""
+
+import os
+import random
+import types
+
+from ptcap.capture import ptrace
+from ptcap.capture.software.translator import engine
+from ptcap.capture.software.translator.templates import Template
+
+SCHED_YIELD = 24
+choose = random.Random(1)
+
+
+def resume_briefly(tid):
+    memory = os.open(f"/proc/{tid}/mem", os.O_RDONLY)
+    for _ in range(choose.randrange(choose.choice([8, 30, 80]))):
+        registers = ptrace.get_registers(tid)
+        if os.pread(memory, 2, registers.rip) == b"\x0f\x05" and registers.rax != SCHED_YIELD:
+            break
+        ptrace.step(tid)
+        os.waitpid(tid, ptrace.WALL)
+    os.close(memory)
+    if choose.random() < 0.9:
+        ptrace.interrupt(tid)
+    ptrace.resume(tid)
+
+
+def install(report):
+    """`report` gets a line for each stop, which names its place within a template."""
+    mark = Template.mark
+
+    def reporting_mark(template, offset):
+        with open(report, "a") as file:
+            print(f"{id(template)}+{offset}", file=file)
+        return mark(template, offset)
+
+    Template.mark = reporting_mark
+    engine.ptrace = types.SimpleNamespace(set_registers=ptrace.set_registers, resume=resume_briefly)

@@ -1,0 +1,122 @@
+"""The two engines against each other, a bare single-stepper, libipt and perf."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.capture.software import generator
+from tests.capture.software.helpers import (
+    behaviour,
+    flows,
+    patch_supervisor,
+    record,
+    record_as_native,
+)
+from tests.judges import assert_same_flow, libipt, perf, single_step
+from tests.support import build
+
+CPU = min(os.sched_getaffinity(0))
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 100))]
+
+
+@pytest.fixture(autouse=True)
+def fixed_addresses():
+    with single_step.fixed_addresses():
+        yield
+
+
+def assert_engines_agree(argv):
+    stepped, translated = (
+        flows(record_as_native(argv, engine=engine, cpu=CPU, env={}))
+        for engine in ("step", "translate")
+    )
+    assert_same_flow(dict(enumerate(translated)), dict(enumerate(stepped)))
+    return stepped
+
+
+def generated(tmp_path, seed, **options):
+    source = tmp_path / "generated.S"
+    source.write_text(generator.program(seed, **options))
+    return build(source, "-Wl,--no-warn-rwx-segments")
+
+
+@pytest.mark.parametrize("engine", ["translate", pytest.param("step", marks=pytest.mark.soak)])
+def test_a_dynamic_program_decodes_to_exactly_what_ran(engine):
+    argv = [behaviour("flow.c"), "recursion"]
+    session = record(argv, engine=engine, cpu=CPU, env={})
+    ran = {
+        session.target.pid: single_step.instructions(argv, cpu=CPU, env={}, stdout=subprocess.PIPE)
+    }
+    assert session.engine == engine
+    assert_same_flow(libipt.instructions(session), ran)
+    assert_same_flow(perf.instructions(session.path / "perf.data"), ran)
+
+
+def test_odd_instructions():
+    assert record([behaviour("oddities.S")]).returncode == 0
+    assert_engines_agree([behaviour("oddities.S")])
+
+
+@pytest.mark.parametrize(
+    ("source", "case"),
+    [
+        *(("flow.c", case) for case in ("recursion", "long_jump", "contexts", "own_gs")),
+        *(("signals.c", case) for case in ("nested", "edited_context", "own_breakpoints")),
+        ("signals.c", "own_trap_flag"),
+        *(("changing_code.c", case) for case in ("mprotect_cycles", "rewritten_in_place")),
+        ("changing_code.c", "rewrites_its_next_instruction"),
+        ("crashes.c", "smashed_return"),
+        ("tasks.c", "vforks"),
+    ],
+)
+def test_the_engines_agree(source, case):
+    assert assert_engines_agree([behaviour(source, "-static", "-Wl,--no-warnings"), case])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_engines_agree_on_generated_programs(tmp_path, seed):
+    program = generated(tmp_path, seed, writable=seed % 2)
+    assert assert_engines_agree([program]) == [
+        single_step.instructions([program], cpu=CPU, stdout=subprocess.PIPE)
+    ]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_thread_can_stop_at_any_instruction_of_the_cache(tmp_path, monkeypatch, seed):
+    program = generated(tmp_path, seed, rounds=20, writable=seed % 2)
+    calm = record([program])
+    report = tmp_path / "stops"
+    install = (
+        f"from tests.capture.software import interrupter; interrupter.install({str(report)!r})"
+    )
+    patch_supervisor(monkeypatch, install)
+    disturbed = record_as_native([program])
+    assert flows(disturbed) == flows(calm)
+    assert len(set(report.read_text().split())) > 30
+
+
+def test_a_full_cache_is_cleared(monkeypatch):
+    argv = [behaviour("tasks.c"), "cancellation"]
+    patch_supervisor(
+        monkeypatch,
+        "from ptcap.capture.software.translator import cache, engine; "
+        "engine.LARGEST_CACHE = 0; cache._HEADROOM = len(engine._CODE) - 0x70000",
+    )
+    assert len(flows(record_as_native(argv))) == 2
+
+
+def test_a_log_that_fills_many_times_loses_nothing(tmp_path):
+    once, twice, often = (
+        len(flows(record_as_native([loop(tmp_path, rounds)]))[0]) for rounds in (1, 2, 400_000)
+    )
+    assert often == once + (twice - once) * 399_999
+
+
+def loop(folder, rounds):
+    source = folder / f"loop{rounds}.S"
+    source.write_text(
+        f".globl _start; _start: mov ${rounds}, %ebx; 1: call 2f; dec %ebx; jnz 1b;"
+        "xor %edi, %edi; mov $231, %eax; syscall; 2: ret\n"
+    )
+    return build(source)
