@@ -39,6 +39,7 @@ class Demand(NamedTuple):
     option: str | None  # the option that set it
     sample_size: int  # of the trace inside each sample record; 0 without samples
     reserved: int  # what the recording locks besides
+    expected: int | None = None  # the most trace that earlier runs have made
 
     def total(self, sizes: Sizes) -> int:
         return self.busy * sizes.locked + self.idle * sizes.idle.locked + self.reserved
@@ -63,7 +64,10 @@ class Demand(NamedTuple):
             aux = power_of_two(self.aux)
             yield from (Sizes(data, aux) for data in _halving(_ample(aux), _SMALLEST_DATA))
         else:
-            wanted = _between(4 * MIB, power_of_two(128 * MIB // self.busy), 16 * MIB)
+            useful = 128 * MIB // self.busy
+            if self.expected is not None:  # allocating a large ring takes longer than a short run
+                useful = min(useful, self.expected)
+            wanted = _between(4 * MIB, power_of_two(useful), 16 * MIB)
             for aux in _halving(wanted, SMALLEST_AUX):
                 least = _between(_SMALLEST_DATA, aux // 4, 256 * KIB)
                 yield from (Sizes(data, aux) for data in dict.fromkeys((_ample(aux), least)))

@@ -29,6 +29,11 @@ _MORE_ROOM = "free some space, or choose another place with --output"
 
 
 class DirectBackend(HardwareBackend):
+    def __init__(self) -> None:
+        super().__init__()
+        self._latest: DirectSource | None = None
+        self._largest = 0
+
     def _check(self, plan: Plan, mode: Mode) -> None:
         if plan.options.perf:
             raise UsageError(
@@ -41,7 +46,7 @@ class DirectBackend(HardwareBackend):
             )
 
     def _describe(self, job: Job, plan: Plan) -> str:
-        demand = demand_of(job, plan)
+        demand = demand_of(job, plan, self._expected())
         sizes, each = demand.choices()[0], "thread" if plan.options.per_thread else "CPU"
         event = plan.config.event(kernel=plan.options.kernel)
         words = [f"perf_event_open {event} (type {plan.pmu.type}, config {plan.config.bits:#x})"]
@@ -52,18 +57,26 @@ class DirectBackend(HardwareBackend):
         return ", ".join(words)
 
     def _open(self, job: Job, plan: Plan) -> DirectSource:
-        return DirectSource(job, plan)
+        self._latest = DirectSource(job, plan, self._expected())
+        return self._latest
+
+    def _expected(self) -> int | None:
+        """The most trace that a run has made so far."""
+        if not self._latest:
+            return None
+        self._largest = max(self._largest, self._latest.size)
+        return self._largest
 
 
 class DirectSource:
-    def __init__(self, job: Job, plan: Plan) -> None:
+    def __init__(self, job: Job, plan: Plan, expected: int | None) -> None:
         self.failure: Problem | None = None
         self.size = 0
         self._plan = plan
         self._tracing = False
         self._unsettled: set[Ring] = set()  # drained last time round
         self._snapshots: dict[Ring, int] = {}  # a hash of the last
-        self._events = events = _open_on_every_thread(job, plan)
+        self._events = events = _open_on_every_thread(job, plan, expected)
         with contextlib.ExitStack() as undo:
             undo.callback(events.rings.close)
             try:
@@ -182,10 +195,10 @@ class DirectSource:
                     yield writer.record(RecordType.LOST_SAMPLES, lost + who.pack())
 
 
-def _open_on_every_thread(job: Job, plan: Plan) -> Events:
+def _open_on_every_thread(job: Job, plan: Plan, expected: int | None) -> Events:
     """A thread that starts meanwhile may inherit all, some or none of them: so start again."""
     for attempts_left in reversed(range(_ATTACH_ATTEMPTS)):
-        events = Events.open(job, plan)
+        events = Events.open(job, plan, expected)
         born: set[int] = set()
         with contextlib.suppress(OSError):
             born = set(job.target.threads()) - set(events.threads)

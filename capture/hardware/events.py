@@ -49,7 +49,7 @@ class Kind(NamedTuple):
     events: list[Event]
 
 
-def demand_of(job: Job, plan: Plan) -> Demand:
+def demand_of(job: Job, plan: Plan, expected: int | None) -> Demand:
     """The CPUs that the target is pinned to get nearly all of the budget."""
     cpus = machine.online_cpus()
     if plan.options.per_thread:
@@ -57,7 +57,8 @@ def demand_of(job: Job, plan: Plan) -> Demand:
     else:
         busy = len(job.target.cpus or cpus)
         idle = len(cpus) - busy
-    return plan.demand(busy=busy, idle=idle, reserved=Lookout.locked_memory(len(cpus)))
+    demand = plan.demand(busy=busy, idle=idle, reserved=Lookout.locked_memory(len(cpus)))
+    return demand._replace(expected=expected)
 
 
 class Events:
@@ -68,10 +69,10 @@ class Events:
     """
 
     @classmethod
-    def open(cls, job: Job, plan: Plan) -> Events:
+    def open(cls, job: Job, plan: Plan, expected: int | None) -> Events:
         """With the largest rings that the kernel allows. Raises PtcapError."""
         try:
-            demand = demand_of(job, plan)
+            demand = demand_of(job, plan, expected)
             with locked.whole_budget():
                 for sizes in demand.choices():
                     with contextlib.suppress(MapError):

@@ -85,7 +85,7 @@ def _attrs(events: Events) -> list[tuple[bytes, list[int]]]:
     """Less two bits that change no record's layout, but make an older perf refuse the file."""
     return [
         (
-            attr._replace(read_format=0, flags=int(attr.flags) & ~int(Flag.BUILD_ID)).pack(),
+            attr._replace(read_format=0, flags=attr.flags & ~Flag.BUILD_ID).pack(),
             [event.id for event in opened],
         )
         for _, attr, opened in events.kinds

@@ -24,7 +24,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = _libc.mmap.restype = ctypes.c_long
 
 
-class Flag(enum.IntFlag):
+class Flag(enum.IntEnum):
     """The bit fields of perf_event_attr."""
 
     DISABLED = 1 << 0

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
-from tests.capture.hardware.rig import packets, steps
+from ptcap.capture.host import locked
+from tests.capture.hardware.rig import CPU, packets, steps
+from tests.support import missing
 
 TRACE = packets(3000)
 
@@ -69,3 +71,17 @@ def test_a_filter_follows_a_program_that_is_rebuilt_between_runs(rig):
     """)
     ranges = [entry.text.partition("@")[0] for entry in rig.pmu.log("filter") if entry.cpu == 0]
     assert ranges[0] == ranges[1] != ranges[2]
+
+
+def test_buffers_follow_what_the_runs_have_needed(rig):
+    if locked.budget() is not None:
+        missing("large buffers need the right to lock memory", "PTCAP_REQUIRE_ROOT")
+    pmu = rig.feed(TRACE)
+    rig.python(f"""
+        with ptcap.Recorder(cpu=CPU) as recorder:
+            for size in (3000, 5 << 20, 3000, 3000):
+                with open({str(pmu.trace)!r}, "r+") as trace:
+                    trace.truncate(size)
+                recorder.run({pmu.until_fed(CPU, then='rm "$0"')})
+    """)
+    assert [entry.size >> 20 for entry in pmu.log("aux") if entry.cpu == CPU] == [16, 4, 8, 8]
