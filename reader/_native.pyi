@@ -6,3 +6,9 @@ def skip_records(records: bytes, start: int, wanted: bytes, /) -> int:
 
 def map_file(descriptor: int, size: int, /) -> memoryview:
     """A read-only view of a file's first `size` bytes, which outlives the descriptor."""
+
+def reserve(descriptor: int, offset: int, size: int, /) -> bool:
+    """Allocate blocks beyond a file's end, if the file system can.
+
+    os.posix_fallocate would change the size, and where it cannot allocate it writes.
+    """

@@ -39,7 +39,8 @@ def assemble(
     files = {stream.name: stream.file.checksum for stream in recording.streams} | images.checksums
     files[layout.MAPS] = _write_rows(directory / layout.MAPS, mappings)
     files[layout.TASKS] = _write_rows(directory / layout.TASKS, recording.task_events)
-    for path in (directory / layout.SIDEBAND, *others):
+    files[layout.SIDEBAND] = recording.sideband.file.checksum
+    for path in others:
         files[str(path.relative_to(directory))] = checksum_of(path)
 
     problems = [*(origin.problems if origin else ()), *recording.problems, *images.problems()]

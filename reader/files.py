@@ -6,10 +6,11 @@ import errno
 import io
 import os
 import stat
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from zlib_ng import zlib_ng  # its CRC-32 is about ten times as fast as zlib's
 
 from ptcap.reader import _native
 
@@ -17,6 +18,8 @@ Bytes = bytes | memoryview
 StrPath = str | os.PathLike[str]
 
 BLOCK = 256 << 10  # stays in the CPU's cache between being read, summed and written
+RESERVE_FROM = 4 << 20
+MAX_RESERVED = 64 << 20
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -56,7 +59,7 @@ def checksum_of(path: Path) -> Checksum:
     size = crc32 = 0
     with open_regular(path) as file:
         for block in blocks_of(file.fileno()):
-            size, crc32 = size + len(block), zlib.crc32(block, crc32)
+            size, crc32 = size + len(block), zlib_ng.crc32(block, crc32)
     return Checksum(size, crc32)
 
 
@@ -67,6 +70,7 @@ class NewFile:
         self.path = path
         self.size = 0
         self._crc32 = 0
+        self._reserved = RESERVE_FROM
         self._descriptor: int | None = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
     def __enter__(self) -> NewFile:
@@ -83,11 +87,28 @@ class NewFile:
         """Append `data`. If the disk fills, the checksum covers the part that was written."""
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_WRONLY)
+        if self.size > self._reserved:
+            self._reserve(self._descriptor)
         while data:
             written = os.pwrite(self._descriptor, data, self.size)
-            self._crc32 = zlib.crc32(data[:written], self._crc32)
+            self._crc32 = zlib_ng.crc32(data[:written], self._crc32)
             self.size += written
             data = data[written:]
+
+    def _reserve(self, descriptor: int) -> None:
+        """Allocate ahead, which makes writing to ext4 a third faster, unless space is short."""
+        ahead = min(self.size, MAX_RESERVED)
+        self._reserved = self.size + ahead
+        disk = os.fstatvfs(descriptor)
+        if disk.f_bavail * disk.f_frsize > 64 * ahead:
+            _native.reserve(descriptor, self.size, ahead)
+
+    def fill_in(self, start: bytes) -> None:
+        """Replace the zeros with which the file was begun."""
+        assert self._descriptor is not None
+        os.pwrite(self._descriptor, start, 0)
+        change = zlib_ng.crc32(start) ^ zlib_ng.crc32(bytes(len(start)))
+        self._crc32 = zlib_ng.crc32_combine(change, self._crc32, self.size - len(start))
 
     def rewind(self, earlier: Checksum) -> None:
         """Drop what was written since the file had this checksum."""
@@ -97,4 +118,8 @@ class NewFile:
     def close(self) -> None:
         if self._descriptor is not None:
             descriptor, self._descriptor = self._descriptor, None
-            os.close(descriptor)
+            try:
+                if self._reserved > RESERVE_FROM:
+                    os.ftruncate(descriptor, self.size)  # gives back what was not used
+            finally:
+                os.close(descriptor)

@@ -148,7 +148,9 @@ class Payload:
 
     def blocks(self) -> Iterator[Bytes]:
         """The bytes in pieces. They add up to less than `size` where the input was cut."""
-        if self._start:
+        if self._source.size is not None and self.received < self.size:
+            self.received = 0  # reading the start again costs less than writing it apart
+        elif self._start:
             yield self._start
         while size := min(BLOCK, self.size - self.received):
             block = self._source.read(self._offset + self.received, size)

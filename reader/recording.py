@@ -99,7 +99,7 @@ class Recording:
         self.config = settings.pt_config(b"", [])
         self._backend = backend
         self._streams = Streams(directory)
-        self._sideband = SidebandWriter(directory / layout.SIDEBAND)
+        self.sideband = SidebandWriter(directory / layout.SIDEBAND)
         self._history: list[Mapped | TaskEvent] = []
         self._aux_info: AuxtraceInfo | None = None
         self._info = settings.parse_info(b"")
@@ -111,21 +111,21 @@ class Recording:
 
     def close(self) -> None:
         self._streams.close()
-        self._sideband.close()
+        self.sideband.file.close()
 
     def read(self, progress: Progress | None = None) -> None:
         """Go through the records."""
         data = self.data
         self._sampled = any(attr.sample_type & Field.AUX for attr in data.attrs)
         wanted = [*_PARSED, RecordType.SAMPLE] if self._sampled else _PARSED
-        for frame in data._frames(wanted, self._sideband.write):
+        for frame in data._frames(wanted, self.sideband.write):
             if frame.payload:
                 if frame.type == RecordType.AUXTRACE:
                     self._add_chunk(frame, frame.payload)
             elif frame.type == RecordType.SAMPLE:
                 self._add_sample(frame)
             else:
-                self._sideband.write(frame.data)
+                self.sideband.write(frame.data)
                 self._note(frame, parse(frame, data._events))
             if progress:
                 progress(*data._progress())
@@ -140,7 +140,7 @@ class Recording:
         self.streams, self.problems = self._streams.finish(facts)
         if not self.streams:
             raise self._no_trace()
-        self._sideband.finish(data.attrs, data.features.raw)
+        self.sideband.finish(data.attrs, data.features.raw)
         self.build_ids |= {entry.filename: entry.build_id for entry in data.features.build_ids}
         self._report_lost_records()
         if data.cut:
@@ -225,11 +225,11 @@ class Recording:
     def _add_sample(self, frame: Frame) -> None:
         sample, aux_at = self.data._events.sample(frame)
         if not sample.aux:
-            self._sideband.write(frame.data)
+            self.sideband.write(frame.data)
             return
         self._require_info(frame)
         emptied = frame.data[HEADER.size : aux_at] + bytes(8)
-        self._sideband.write(
+        self.sideband.write(
             HEADER.pack(frame.type, frame.misc, HEADER.size + len(emptied)) + emptied
         )
         who = sample.sample_id

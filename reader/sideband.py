@@ -1,17 +1,17 @@
-"""Writing a file-mode perf.data from records, attrs and features that are bytes already."""
+"""A session's sideband.data: the recording without its trace, as a file-mode perf.data."""
 
 from __future__ import annotations
 
-import contextlib
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ptcap.reader.attrs import ATTR_SIZE_VER0, Attr
 from ptcap.reader.features import Feature
-from ptcap.reader.files import Bytes
+from ptcap.reader.files import Bytes, NewFile
 from ptcap.reader.perfdata import FILE_HEADER, MAGIC, SECTION
 
+BUFFER = 64 << 10
 # These describe the container that the records came in.
 _NOT_CARRIED = (Feature.AUXTRACE, Feature.DIR_FORMAT, Feature.COMPRESSED)
 
@@ -20,40 +20,47 @@ class SidebandWriter:
     """The attrs go last, since a pipe stream need not give them first."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("xb")
-        self._file.seek(FILE_HEADER.size)
+        self.file = NewFile(path)
+        self._pending = bytearray(FILE_HEADER.size)
+
+    @property
+    def _size(self) -> int:
+        return self.file.size + len(self._pending)
 
     def write(self, records: Bytes) -> None:
-        self._file.write(records)
+        self._pending += records
+        if len(self._pending) >= BUFFER:
+            self._flush()
+
+    def _flush(self) -> None:
+        """What a full disk refuses stays pending, so that no record is ever cut."""
+        pending, before = self._pending, self.file.size
+        try:
+            self.file.write(memoryview(pending))
+        finally:
+            self._pending = pending[self.file.size - before :]
 
     def finish(self, attrs: Sequence[Attr], features: Mapping[int, bytes]) -> None:
-        file = self._file
-        data_size = file.tell() - FILE_HEADER.size
+        data = FILE_HEADER.size, self._size - FILE_HEADER.size
         kept = sorted(bit for bit in features if bit < 256 and bit not in _NOT_CARRIED)
-        at = file.tell() + SECTION.size * len(kept)
+        at = self._size + SECTION.size * len(kept)
         for bit in kept:
-            file.write(SECTION.pack(at, len(features[bit])))
+            self.write(SECTION.pack(at, len(features[bit])))
             at += len(features[bit])
-        file.writelines(features[bit] for bit in kept)
+        for bit in kept:
+            self.write(features[bit])
 
         attr_size = max((len(attr.raw) for attr in attrs), default=ATTR_SIZE_VER0)
-        entries = []
+        id_lists = []
         for attr in attrs:
-            ids = struct.pack(f"<{len(attr.ids)}Q", *attr.ids)
-            entries.append((attr.raw, SECTION.pack(file.tell(), len(ids))))
-            file.write(ids)
-        attrs_at = file.tell()
-        file.writelines(raw.ljust(attr_size, b"\0") + ids for raw, ids in entries)
+            id_lists.append(SECTION.pack(self._size, 8 * len(attr.ids)))
+            self.write(struct.pack(f"<{len(attr.ids)}Q", *attr.ids))
+        attrs_at = self._size
+        for attr, id_list in zip(attrs, id_lists, strict=True):
+            self.write(attr.raw.ljust(attr_size, b"\0") + id_list)
+        self._flush()
 
-        table = attr_size + SECTION.size, attrs_at, file.tell() - attrs_at
+        table = attr_size + SECTION.size, attrs_at, self._size - attrs_at
         bits = sum(1 << bit for bit in kept).to_bytes(32, "little")
-        file.seek(0)
-        file.write(
-            FILE_HEADER.pack(MAGIC, FILE_HEADER.size, *table, FILE_HEADER.size, data_size, bits)
-        )
-        file.close()
-
-    def close(self) -> None:
-        """Give up an unfinished file."""
-        with contextlib.suppress(OSError):
-            self._file.close()
+        self.file.fill_in(FILE_HEADER.pack(MAGIC, FILE_HEADER.size, *table, *data, bits))
+        self.file.close()

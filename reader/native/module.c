@@ -1,8 +1,9 @@
-/* The reader's hot loop, and a file mapping that holds no descriptor. */
+/* The reader's hot loop, and two calls that Python's library lacks. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <fcntl.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -96,9 +97,20 @@ static PyObject *map_file(PyObject *Py_UNUSED(module), PyObject *args)
     return view;
 }
 
+static PyObject *reserve(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int descriptor;
+    long long offset, size;
+
+    if (!PyArg_ParseTuple(args, "iLL", &descriptor, &offset, &size))
+        return NULL;
+    return PyBool_FromLong(fallocate(descriptor, FALLOC_FL_KEEP_SIZE, offset, size) == 0);
+}
+
 static PyMethodDef methods[] = {
     {"skip_records", skip_records, METH_VARARGS, NULL},
     {"map_file", map_file, METH_VARARGS, NULL},
+    {"reserve", reserve, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
