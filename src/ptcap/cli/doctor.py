@@ -28,23 +28,38 @@ _FEATURES = {
 
 @click.command("doctor")
 @click.option("--perf", type=click.Path(), metavar="PATH", help="The perf to try.")
+@click.option(
+    "--self-test",
+    "testing",
+    is_flag=True,
+    help="Record a known program on each backend that works, and check the decoded flow.",
+)
 @_show.json_option
-def command(perf: str | None, as_json: bool) -> int:
+def command(perf: str | None, testing: bool, as_json: bool) -> int:
     """Show what this machine can record, why not, and the fix.
 
-    Exits with 1 if `ptcap run` would not record here.
+    Exits with 1 if `ptcap run` would not record here, or if a self-test fails.
 
     \b
     Examples:
       ptcap doctor
+      ptcap doctor --self-test
       ptcap doctor --json | jq .backends
     """
     found = capabilities(perf=perf)
+    if not as_json:
+        _show.echo_lines([*_lines(found), *(("", "Self-test:") if testing else ())])
+    tests = []
+    for backend in found.backends if testing else ():
+        from ptcap.cli._self_test import self_test
+
+        tests.append(self_test(backend, perf))
+        if not as_json:
+            _show.echo_lines(_check_lines(tests[-1]))
     if as_json:
-        _show.echo_json(dataclasses.asdict(found))
-    else:
-        _show.echo_lines(_lines(found))
-    return 0 if found.default_backend else 1
+        results = {"self_test": list(map(dataclasses.asdict, tests))} if testing else {}
+        _show.echo_json(dataclasses.asdict(found) | results)
+    return 0 if found.default_backend and all(test.ok for test in tests) else 1
 
 
 def _lines(found: Capabilities) -> Iterator[str]:

@@ -37,7 +37,7 @@ def calls_by_ptcap(session, function):
 @both_backends
 def test_the_self_test(backend):
     report = json.loads(ptcap_command("doctor", "--self-test", "--json").stdout)
-    assert {"name": backend, "ok": True}.items() <= report["self_test"][backend].items()
+    assert (backend, True) in [(test["name"], test["ok"]) for test in report["self_test"]]
 
 
 @both_backends
