@@ -113,17 +113,11 @@ class Elf:
 
     def address_of(self, offset: int) -> int | None:
         """The link-time address of a file offset, or None if no segment loads it."""
-        for segment in self.segments:
-            if 0 <= offset - segment.offset < segment.filesz:
-                return offset - segment.offset + segment.vaddr
-        return None
+        return address_of(self.segments, offset)
 
     def offset_of(self, address: int) -> int | None:
         """The file offset of a link-time address, or None if the file does not hold it."""
-        for segment in self.segments:
-            if 0 <= address - segment.vaddr < segment.filesz:
-                return address - segment.vaddr + segment.offset
-        return None
+        return offset_of(self.segments, address)
 
     @cached_property
     def build_id(self) -> str | None:
@@ -194,6 +188,20 @@ class Elf:
         return struct.iter_unpack(
             layout, table[: len(table) - len(table) % struct.calcsize(layout)]
         )
+
+
+def address_of(segments: list[ProgramHeader], offset: int) -> int | None:
+    for segment in segments:
+        if 0 <= offset - segment.offset < segment.filesz:
+            return offset - segment.offset + segment.vaddr
+    return None
+
+
+def offset_of(segments: list[ProgramHeader], address: int) -> int | None:
+    for segment in segments:
+        if 0 <= address - segment.vaddr < segment.filesz:
+            return address - segment.vaddr + segment.offset
+    return None
 
 
 def _string(table: bytes, offset: int) -> str:

@@ -13,6 +13,7 @@ from ptcap.decode.symbols.names import demangle, without_parameters
 from ptcap.decode.symbols.unnamed import plt_stubs, unwound_ranges
 
 _PERF_MAP_LINE = re.compile(r"^(?:0x)?([0-9a-fA-F]+) +(?:0x)?([0-9a-fA-F]+) +(.+)$", re.MULTILINE)
+_KALLSYMS_LINE = re.compile(r"^([0-9a-f]+) ([tTwW]) (\S+)", re.MULTILINE)
 
 
 class SymbolTable:
@@ -55,6 +56,18 @@ class SymbolTable:
         symbols = (Symbol(name, int(start, 16), int(size, 16)) for start, size, name in rows)
         return cls({symbol.address: symbol for symbol in symbols if symbol.size}.values())
 
+    @classmethod
+    def of_kallsyms(cls, text: str) -> SymbolTable:
+        """The functions in a copy of /proc/kallsyms, which hides its addresses as zeros."""
+        rows = _KALLSYMS_LINE.findall(text)
+        symbols = (Symbol(name, int(start, 16), 0, kind == "t") for start, kind, name in rows)
+        return cls(symbol for symbol in symbols if symbol.address)
+
+    def next_after(self, address: int) -> int:
+        """Where the first function after `address` starts, or 2**64."""
+        index = bisect_right(self._starts, address)
+        return self._starts[index] if index < len(self._starts) else 1 << 64
+
     def at(self, address: int) -> Symbol | None:
         """The function that holds a link-time address."""
         index = bisect_right(self._starts, address) - 1
@@ -92,7 +105,7 @@ class SymbolTable:
 def _preference(symbol: Symbol) -> tuple[int, bool, bool, int, int, str]:
     """Address order, and among aliases the name that a programmer would call first."""
     name = symbol.name
-    underscores = len(name) - len(name.lstrip("_"))
+    underscores = len(name) - len(name.lstrip("_")) + 9 * name.startswith("__GI_")  # glibc's own
     return symbol.address, not symbol.size, symbol.local, underscores, len(name), name
 
 

@@ -1,0 +1,117 @@
+"""What the commands that decode have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from ptcap.cli import _show
+from ptcap.errors import PtcapError
+from ptcap.text import plural
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from ptcap.decode import Gap, Gaps
+    from ptcap.reader import Session
+
+BYTES_PER_JOB = 16 << 20  # with less, a worker costs more to start than it saves
+LISTED_GAPS = 3  # of each kind
+
+_REMEDIES = {
+    "overflow": "record less at once, as with --filter or --preset coverage",
+    "missing-code": "`ptcap info` says why the code was not saved",
+    "bad-packet": "`ptcap verify` says whether the session was altered",
+}
+
+thread_option = click.option("--tid", type=int, help="Only this thread.")
+jobs_option = click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Decode in N processes. By default, as many as the trace's size and the CPUs warrant.",
+)
+
+
+@contextlib.contextmanager
+def workers(session: Session, jobs: int | None) -> Iterator[Executor | None]:
+    """A pool of processes, or None for one job."""
+    size = sum(stream.size for stream in session.streams)
+    jobs = jobs or min(len(os.sched_getaffinity(0)), size // BYTES_PER_JOB)
+    if jobs <= 1:
+        yield None
+        return
+    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
+    context = multiprocessing.get_context("fork")
+    try:
+        with ProcessPoolExecutor(jobs, context, _start_worker, (os.getpid(),)) as pool:
+            yield pool
+    except BrokenProcessPool:
+        remedy = "if memory ran out, use fewer with --jobs"
+        raise PtcapError("a decoding process was killed", remedy=remedy) from None
+
+
+def _start_worker(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+    import ctypes
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    pr_set_pdeathsig = 1
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def gap_json(gap: Gap) -> dict[str, object]:
+    return {**gap._asdict(), "message": str(gap)}
+
+
+def missing_lines(session: Session, gaps: Gaps) -> list[str]:
+    """What a report of the whole trace leaves out."""
+    lines = _show.problem_lines(problem for problem in session.problems if problem.is_loss)
+    for kind, count in gaps.counts.items():
+        found = [gap for gap in gaps if gap.kind == kind]
+        if kind == "window":
+            lines.append(f"only {plural(count, 'window')} of trace (snapshots or samples) recorded")
+            continue
+        if kind == "missing-code":
+            files = Counter(gap.filename or "unmapped memory" for gap in found)
+            names = ", ".join(name for name, _ in files.most_common(LISTED_GAPS))
+            more = ", and others" if len(files) > LISTED_GAPS else ""
+            lines.append(f"{kind}: {plural(count, 'gap')}, in {names}{more}")
+        else:
+            lines += [f"{kind}: {gap}" for gap in found[:LISTED_GAPS]]
+            lines += [f"{kind}: and {count - LISTED_GAPS:,} more"] * (count > LISTED_GAPS)
+        lines += [f"  fix: {_REMEDIES[kind]}"] if kind in _REMEDIES else []
+    if not session.config.branch:
+        lines.append("branches were not traced (branch=0); `ptcap packets` shows what was")
+    if not (session.config.tsc and session.clock) and _shares_a_cpu(session):
+        lines.append("the trace has no times, so all that a CPU ran is credited to one thread")
+    return lines
+
+
+def _shares_a_cpu(session: Session) -> bool:
+    return any(stream.cpu is not None for stream in session.streams) and len(session.threads) > 1
+
+
+def table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> Iterable[str]:
+    """Rows in columns, each aligned by a `<` or a `>`. Empty columns take no room."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, alignment, widths, strict=True)
+        yield (
+            indent + "  ".join(f"{c:{side}{width}}" for c, side, width in cells if width)
+        ).rstrip()
+
+
+def shortened(name: str, width: int) -> str:
+    return name if len(name) <= width else f"{name[: width - 3]}..."

@@ -1,0 +1,192 @@
+/* The Python face of the decoder. _native.pyi describes it. */
+#include "flow.h"
+
+#include <structmember.h>
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer data;
+    bool busy;
+    Flow flow;
+} FlowObject;
+
+static void flow_dealloc(FlowObject *self)
+{
+    output_free(&self->flow.output);
+    buffer_free(&self->flow.space.windows);
+    Py_XDECREF(self->flow.space.host);
+    Py_XDECREF(self->flow.space.graphs);
+    PyBuffer_Release(&self->data);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *flow_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+{
+    static char *names[] = {"data", "host", "mode", "limit", "errata", "has_branches", "clock",
+                            "time", "returns", NULL};
+    FlowObject *self = (FlowObject *)type->tp_alloc(type, 0);
+    PyObject *host, *returns;
+    ClockSettings clock;
+    unsigned mode, errata;
+    int has_branches;
+
+    if (!self)
+        return NULL;
+    Flow *flow = &self->flow;
+    if (PyArg_ParseTupleAndKeywords(arguments, keywords, "y*OIKIp(KIIII)KO!", names, &self->data,
+                                    &host, &mode, &flow->limit, &errata, &has_branches,
+                                    &clock.reference, &clock.mtc_shift, &clock.crystal_numerator,
+                                    &clock.crystal_denominator, &clock.nominal_ratio, &flow->time,
+                                    &PyTuple_Type, &returns)) {
+        clock.mtc_shift %= 16;
+        event_reader_init(&flow->events, self->data.buf, self->data.len, errata);
+        flow->events.clock = (Clock){.settings = clock, .now = flow->time};
+        flow->has_branches = has_branches;
+        flow->bits = NO_BITS;
+        flow->word_bits = 64;
+        flow->space.host = Py_NewRef(host);
+        flow->space.graphs = PyDict_New();
+        output_init(&flow->output, mode);
+        for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(returns); index++)
+            returns_push(&flow->returns, PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(returns, index)));
+    }
+    if (PyErr_Occurred())
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+/* A flow calls back into Python, and is of no use after a failure. */
+static bool begin(FlowObject *self)
+{
+    if (self->busy)
+        PyErr_SetString(PyExc_RuntimeError, "the flow is running, or has failed");
+    return self->busy ? false : (self->busy = true);
+}
+
+static PyObject *end(FlowObject *self, PyObject *result)
+{
+    if (PyErr_Occurred())
+        Py_CLEAR(result);
+    self->busy = !result;
+    return result;
+}
+
+static PyObject *run(FlowObject *self, PyObject *until)
+{
+    if (!begin(self))
+        return NULL;
+    self->flow.until = PyLong_AsUnsignedLongLong(until);
+    return end(self, PyLong_FromLong(flow_run(&self->flow)));
+}
+
+static PyObject *leave_thread(FlowObject *self, PyObject *Py_UNUSED(arguments))
+{
+    if (!begin(self))
+        return NULL;
+    flow_leave_thread(&self->flow);
+    return end(self, Py_NewRef(Py_None));
+}
+
+static PyObject *forget(FlowObject *self, PyObject *arguments)
+{
+    unsigned long long first, last;
+
+    if (!PyArg_ParseTuple(arguments, "KK", &first, &last) || !begin(self))
+        return NULL;
+    flow_commit(&self->flow);
+    self->flow.place.block = NULL;
+    space_forget(&self->flow.space, first, last);
+    return end(self, Py_NewRef(Py_None));
+}
+
+static PyObject *take(FlowObject *self, PyObject *Py_UNUSED(arguments))
+{
+    return begin(self) ? end(self, output_take(&self->flow.output, self->flow.time)) : NULL;
+}
+
+static PyObject *take_coverage(FlowObject *self, PyObject *Py_UNUSED(arguments))
+{
+    return begin(self) ? end(self, coverage_take(&self->flow.output)) : NULL;
+}
+
+static PyObject *returns(FlowObject *self, PyObject *Py_UNUSED(arguments))
+{
+    const Returns *stack = &self->flow.returns;
+    uint64_t kept[RETURNS];
+
+    for (unsigned index = 0; index < stack->depth; index++)
+        kept[index] = stack->ring[(stack->top - stack->depth + index) % RETURNS];
+    return Py_BuildValue("y#KNN", kept, (Py_ssize_t)(stack->depth * sizeof *kept), stack->borrowed,
+                         PyBool_FromLong(stack->severed), PyBool_FromLong(stack->wanting));
+}
+
+static PyTypeObject FlowType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "ptcap.decode._native.Flow",
+    .tp_basicsize = sizeof(FlowObject),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = flow_new,
+    .tp_dealloc = (destructor)flow_dealloc,
+    .tp_methods = (PyMethodDef[]){
+        {"run", (PyCFunction)run, METH_O, NULL},
+        {"leave_thread", (PyCFunction)leave_thread, METH_NOARGS, NULL},
+        {"forget", (PyCFunction)forget, METH_VARARGS, NULL},
+        {"take", (PyCFunction)take, METH_NOARGS, NULL},
+        {"take_coverage", (PyCFunction)take_coverage, METH_NOARGS, NULL},
+        {"returns", (PyCFunction)returns, METH_NOARGS, NULL},
+        {0},
+    },
+    .tp_members = (PyMemberDef[]){
+        {"now", T_ULONGLONG, offsetof(FlowObject, flow.events.clock.now), READONLY, NULL},
+        {"graphs", T_OBJECT, offsetof(FlowObject, flow.space.graphs), READONLY, NULL},
+        {0},
+    },
+};
+
+extern PyMethodDef SCAN_FUNCTIONS[];
+extern PyTypeObject PacketsType;
+
+static void add_constants(PyObject *module)
+{
+    static const struct { const char *name; long value; } CONSTANTS[] = {
+#define CONSTANT(name) {#name, name},
+#define X(name) CONSTANT(ENDS_##name)
+        ENDINGS(X)
+#undef X
+#define X(name) CONSTANT(MODE_##name)
+        MODES(X)
+#undef X
+#define X(name) CONSTANT(RECORD_##name)
+        RECORD_KINDS(X)
+#undef X
+#define X(name) CONSTANT(GAP_##name)
+        GAP_CAUSES(X)
+#undef X
+        CONSTANT(BLOCK_ENTRY) CONSTANT(BLOCK_VAGUE) CONSTANT(BLOCK_NOWHERE)
+        CONSTANT(STOP_END) CONSTANT(STOP_FULL) CONSTANT(STOP_CONTEXT)
+        CONSTANT(ERRATUM_BDM64) CONSTANT(ERRATUM_SKD007) CONSTANT(ERRATUM_SKD022)
+        CONSTANT(ERRATUM_SKL014)
+    };
+    for (size_t index = 0; index < Py_ARRAY_LENGTH(CONSTANTS) && !PyErr_Occurred(); index++)
+        PyModule_AddIntConstant(module, CONSTANTS[index].name, CONSTANTS[index].value);
+#define X(name, text) text "\n"
+    if (!PyErr_Occurred())
+        PyModule_AddStringConstant(module, "PACKET_KINDS", PACKET_KINDS(X));
+#undef X
+}
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ptcap.decode._native",
+                                     .m_size = -1, .m_methods = SCAN_FUNCTIONS};
+    PyTypeObject *types[] = {&FlowType, &GraphType, &TreeType, &PacketsType};
+    PyObject *module = PyModule_Create(&definition);
+
+    if (module)
+        add_constants(module);
+    for (size_t index = 0; index < Py_ARRAY_LENGTH(types) && !PyErr_Occurred(); index++)
+        PyModule_AddType(module, types[index]);
+    if (PyErr_Occurred())
+        Py_CLEAR(module);
+    return module;
+}

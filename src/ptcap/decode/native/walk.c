@@ -1,0 +1,311 @@
+#include "flow.h"
+
+void returns_push(Returns *returns, uint64_t address)
+{
+    returns->ring[returns->top++ % RETURNS] = address;
+    if (returns->depth < RETURNS)
+        returns->depth++;
+    else
+        returns->severed = true;
+}
+
+bool returns_pop(Returns *returns, uint64_t *address)
+{
+    if (!returns->depth) {
+        returns->borrowed++;
+        return false;
+    }
+    returns->depth--;
+    *address = returns->ring[--returns->top % RETURNS];
+    return true;
+}
+
+static inline bool follows_stack(const Flow *flow)
+{
+    return flow->output.mode == MODE_PROFILE || flow->output.mode == MODE_CALLS;
+}
+
+static inline void announce_arrival(Flow *flow, Block *block)
+{
+    Record *arrival = &flow->arrival;
+    bool is_jump = arrival->kind == RECORD_JUMP || arrival->kind == RECORD_UNWIND;
+
+    if (flow->output.mode == MODE_COVERAGE && flow->source) {
+        count_edge(&flow->output, flow->source, block, flow->taken, 1);
+    } else if (follows_stack(flow) && !(is_jump && block->function == flow->function)) {
+        if (is_jump && block->flags) /* an entry, or no place to unwind to */
+            arrival->kind = RECORD_JUMP;
+        arrival->detail = block->flags;
+        arrival->address = flow->ip;
+        arrival->subject = block->function;
+        stack_transfer(&flow->output, arrival);
+    }
+    arrival->kind = RECORD_NONE;
+    flow->function = block->function;
+}
+
+static inline Block *arrive(Flow *flow)
+{
+    if (!flow->place.block)
+        flow->place = space_find(&flow->space, flow->ip, flow->word_bits);
+    if (flow->arrival.kind)
+        announce_arrival(flow, flow->place.block);
+    return flow->place.block;
+}
+
+/* The block at `ip`, with the way there accounted for. */
+Block *flow_arrive(Flow *flow) { return arrive(flow); }
+
+static inline void execute(Flow *flow, Block *block, unsigned count)
+{
+    if (!follows_stack(flow))
+        output_instructions(&flow->output, block, flow->ip, count, flow->time);
+    flow->output.instructions += count;
+    flow->passed = 0;
+}
+
+void flow_execute(Flow *flow, Block *block, unsigned count)
+{
+    execute(flow, block, count);
+    flow->ip += block_prefix(block, count);
+    flow->place.block = NULL;
+}
+
+/* Account for the part of the block that is known to have run, and stand just after it. */
+void flow_commit(Flow *flow)
+{
+    if (flow->passed)
+        flow_execute(flow, flow->place.block, flow->passed);
+}
+
+/* Account for everything that is held back. */
+void flow_depart(Flow *flow)
+{
+    flow_commit(flow);
+    if (flow->arrival.kind)
+        arrive(flow);
+    if (flow->departure.kind && follows_stack(flow))
+        stack_transfer(&flow->output, &flow->departure);
+    flow->departure.kind = RECORD_NONE;
+}
+
+void flow_lose(Flow *flow, GapCause cause)
+{
+    flow_depart(flow);
+    stack_transfer(&flow->output, &(Record){RECORD_GAP, cause, flow->state == FLOW_ON ? flow->ip : 0,
+                                            flow->event.offset, .time = flow->time});
+    flow->missing_function = cause == GAP_MISSING_CODE ? flow->function : 0;
+    flow->state = FLOW_LOST;
+    flow->bits = NO_BITS;
+    flow->more_count = flow->returns.depth = 0;
+    flow->returns.severed = true;
+}
+
+/* Run the whole block, whose last instruction leads to `ip`. */
+static inline void branch(Flow *flow, Block *block, RecordKind kind, uint64_t ip)
+{
+    uint64_t next = flow->ip + block->size;
+
+    execute(flow, block, block->count);
+    if (kind == RECORD_CALL)
+        returns_push(&flow->returns, next);
+    flow_move(flow, kind, ip, next);
+    flow->source = block;
+    flow->taken = ip != next;
+}
+
+static inline void branch_directly(Flow *flow, Block *block, bool taken)
+{
+    branch(flow, block, block->ending == ENDS_CALL ? RECORD_CALL : RECORD_JUMP,
+           direct_target(flow, flow->place, taken));
+    flow->place.block = block_next(block, taken);
+}
+
+static inline bool go_on(Flow *flow, Block *block, Walk *walk)
+{
+    if (block->ending > ENDS_CALL || (walk->steps && flow->ip == walk->mark)) {
+        flow_lose(flow, block->ending == ENDS_MISSING ? GAP_MISSING_CODE
+                        : block->count                ? GAP_MISMATCH
+                                                      : GAP_BAD_INSTRUCTION);
+        return false;
+    }
+    if (!(walk->steps & (walk->steps - 1)))
+        walk->mark = flow->ip;
+    walk->steps++;
+    branch_directly(flow, block, is_direct_branch(block));
+    return true;
+}
+
+/* Run a block that needs nothing from the trace. Any other is in the way, and loses the flow. */
+bool flow_go_on(Flow *flow, Block *block, Walk *walk) { return go_on(flow, block, walk); }
+
+/* Run up to the instruction at `ip`. The block that holds it is left whole, with `passed` set. */
+bool flow_reach(Flow *flow, uint64_t ip)
+{
+    for (Walk walk = {0}; flow->ip != ip || flow->passed;) {
+        Block *block = arrive(flow);
+        uint64_t at = flow->ip;
+        for (unsigned index = 0; index < block->count; at += block->lengths[index++]) {
+            if (at == ip && index >= flow->passed) {
+                flow->passed = index;
+                return true;
+            }
+        }
+        if (!go_on(flow, block, &walk))
+            return false;
+    }
+    return true;
+}
+
+static void branch_to_target(Flow *flow, Block *block)
+{
+    static const RecordKind KINDS[] = {
+        [ENDS_RETURN] = RECORD_RETURN, [ENDS_INDIRECT_JUMP] = RECORD_UNWIND,
+        [ENDS_INDIRECT_CALL] = RECORD_CALL, [ENDS_FAR_JUMP] = RECORD_JUMP,
+        [ENDS_FAR_CALL] = RECORD_TRAP, [ENDS_FAR_RETURN] = RECORD_UNTRAP,
+        [ENDS_VM_ENTRY] = RECORD_TRAP,
+    };
+    uint64_t predicted;
+
+    if (!flow->event.has_ip) {
+        flow_lose(flow, GAP_MISMATCH);
+        return;
+    }
+    if (block->ending == ENDS_RETURN)
+        returns_pop(&flow->returns, &predicted);
+    branch(flow, block, KINDS[block->ending], flow->event.ip);
+    flow->word_bits = flow->events.word_bits;
+}
+
+static inline bool needs_target(const Block *block)
+{
+    return block->ending >= ENDS_RETURN && block->ending <= ENDS_VM_ENTRY;
+}
+
+void flow_take_target(Flow *flow)
+{
+    Walk walk = {0};
+    Block *block;
+
+    while (!needs_target(block = arrive(flow)))
+        if (!go_on(flow, block, &walk))
+            return;
+    branch_to_target(flow, block);
+}
+
+/* The processor may fill a TNT packet before it sends the TIP of a branch in the midst of it. */
+static void take_deferred_target(Flow *flow, Block *block)
+{
+    event_next(&flow->events, &flow->event);
+    if (flow->event.kind == EVENT_TARGET) {
+        branch_to_target(flow, block);
+        return;
+    }
+    flow->holding = true;
+    if (flow->event.kind == EVENT_END || flow->event.kind == EVENT_OVERFLOW)
+        flow->bits = NO_BITS, flow->more_count = 0;
+    else
+        flow_lose(flow, GAP_MISMATCH);
+}
+
+static inline void take_compressed_return(Flow *flow, Block *block)
+{
+    uint64_t address;
+
+    if (!is_taken(&flow->bits)) {
+        flow_lose(flow, GAP_MISMATCH);
+    } else if (returns_pop(&flow->returns, &address)) {
+        branch(flow, block, RECORD_RETURN, address);
+    } else {
+        flow->returns.wanting |= !flow->returns.severed;
+        flow_lose(flow, GAP_UNKNOWN_RETURN);
+    }
+}
+
+static inline void refill(Flow *flow)
+{
+    unsigned count = flow->more_count < MOST_BITS ? flow->more_count : MOST_BITS;
+    flow->more_count -= count;
+    flow->bits = 1u << count | (flow->more_bits >> flow->more_count & ((1u << count) - 1));
+}
+
+/* Short TNT packets mostly follow each other, and need none of the packet reader's work. */
+static inline Bits next_bits(Flow *flow)
+{
+    PacketReader *packets = &flow->events.packets;
+
+    if (flow->more_count) {
+        refill(flow);
+        return flow->bits;
+    }
+    if (flow->holding || packets->at == packets->end || !is_short_tnt(*packets->at))
+        return NO_BITS;
+    flow->event.offset = packets->at - packets->start;
+    return *packets->at++ >> 1;
+}
+
+/* The hot loop: one table look-up for each packet, as long as the flow stays in one function. */
+static inline bool race(Flow *flow, Block *start)
+{
+    bool counting = flow->output.mode == MODE_COVERAGE;
+    uint64_t instructions = 0;
+    Block *block = start;
+    Bits bits = flow->bits;
+
+    while (block->runs && block->runs[bits].end) {
+        const Run *run = &block->runs[bits];
+        if (counting)
+            ++*table_at(&flow->output.runs, (uintptr_t)block, bits);
+        instructions += run->instructions;
+        block = run->end;
+        bits = run->rest == NO_BITS ? next_bits(flow) : run->rest;
+    }
+    if (!instructions)
+        return false;
+    flow->bits = bits;
+    flow->output.instructions += instructions;
+    flow->place.block = block;
+    flow->ip = flow->place.base + block->offset;
+    flow->passed = 0;
+    return true;
+}
+
+/* Use up the bits of the event, and of the short TNT packets straight after it. */
+void flow_take_bits(Flow *flow)
+{
+    bool racing = flow->output.mode != MODE_ADDRESSES && flow->output.mode != MODE_BLOCKS;
+    Walk walk = {0};
+
+    flow->more_bits = flow->event.value;
+    flow->more_count = flow->event.count;
+    for (refill(flow); flow->bits != NO_BITS;) {
+        Block *block = arrive(flow);
+        if (racing && block->ending <= ENDS_CONDITIONAL) {
+            const uint8_t *at = flow->events.packets.at;
+            unsigned more_count = flow->more_count;
+            Bits bits = flow->bits;
+            if (race(flow, block)) {
+                if (bits != flow->bits || at != flow->events.packets.at || more_count != flow->more_count)
+                    walk = (Walk){0};
+                if (flow->bits == NO_BITS)
+                    return;
+                block = flow->place.block;
+            }
+            if (block->ending <= ENDS_CONDITIONAL && block->ending != ENDS_CALL)
+                block_warm(block, flow->bits);
+        }
+        if (block->ending == ENDS_CONDITIONAL) {
+            branch_directly(flow, block, is_taken(&flow->bits));
+        } else if (block->ending == ENDS_RETURN) {
+            take_compressed_return(flow, block);
+        } else if (needs_target(block)) {
+            take_deferred_target(flow, block);
+        } else {
+            go_on(flow, block, &walk);
+            continue;
+        }
+        walk = (Walk){0};
+        if (flow->bits == NO_BITS)
+            refill(flow);
+    }
+}

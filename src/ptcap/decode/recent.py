@@ -1,0 +1,235 @@
+"""The last things that each thread ran, and the call stack that it ended with."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from ptcap.decode import _native as native
+from ptcap.decode import x86
+from ptcap.decode.files import ImageFile, open_image
+from ptcap.decode.following import RECORD, Follower, Scene, Slice
+from ptcap.decode.iterators import shape_of
+from ptcap.decode.model import Function, Gap, Gaps, Image
+from ptcap.decode.profiling import ThreadTree, no_such_thread
+from ptcap.decode.regions import Region
+from ptcap.decode.schedule import Progress, all_pieces, eagerly, lazily
+from ptcap.decode.stack import HANDLER, RESTORER
+
+if TYPE_CHECKING:
+    from ptcap.decode.dwarf import SourceLine
+    from ptcap.decode.pieces import Piece
+    from ptcap.reader import Session
+
+TAIL = 64 << 20
+PIECE_SIZE = 64 << 10  # small, since the last ones are decoded again block by block
+INSTRUCTIONS_PER_STEP = 200  # how far to look back for each taken branch
+
+
+class Place(NamedTuple):
+    """An address, which is at `offset` in the function's image."""
+
+    address: int
+    function: Function
+    offset: int
+    source: SourceLine | None
+
+    def __str__(self) -> str:
+        distance = self.offset - self.function.offset if self.function.size else 0
+        return f"{self.function.name}{distance:+#x}" if distance else self.function.name
+
+
+class Step(NamedTuple):
+    """An instruction. `target` is where it led, if that was not the next one and is known."""
+
+    place: Place
+    text: str
+    target: Place | None
+    time: int | None
+
+
+class Frame(NamedTuple):
+    """A function on the stack, with the `place` that it had come to, if that is known."""
+
+    function: Function
+    place: Place | None
+
+
+class ThreadHistory(NamedTuple):
+    """How a thread's trace ends. `stack` starts with the innermost frame, `steps` with the oldest.
+
+    `interrupted` is the instruction that a fault, a signal or an interrupt kept from running.
+    `is_stack_whole` is false where a gap, or the limit of `tail`, may hide frames.
+    """
+
+    pid: int
+    tid: int
+    name: str | None
+    time: int | None
+    stack: list[Frame]
+    is_stack_whole: bool
+    steps: list[Step | Gap]
+    interrupted: Step | None
+
+
+class _Ending(ThreadTree):
+    """A thread's stack so far, and the pieces that it ran in last."""
+
+    def __init__(self, reach: int) -> None:
+        super().__init__(native.Tree())
+        self.pid = 0
+        self.gaps = Gaps()
+        self.pieces: deque[tuple[Piece, int]] = deque()  # each with the instructions before it
+        self._reach = reach
+
+    def follow(self, scene: Scene, part: Slice) -> None:
+        if not self.pieces or self.pieces[-1][0] != part.piece:
+            self.pieces.append((part.piece, self.instructions))
+        self.pid = part.pid
+        self.add(scene, part, self.gaps)
+        while len(self.pieces) > 1 and self.instructions - self.pieces[1][1] > self._reach:
+            self.pieces.popleft()
+
+
+def history(
+    session: Session,
+    *,
+    count: int = 16,
+    every_instruction: bool = False,
+    tid: int | None = None,
+    tail: int | None = TAIL,
+    sources: bool = True,
+    progress: Progress | None = None,
+) -> list[ThreadHistory]:
+    """The end of each thread, by thread id: its last `count` taken branches, or instructions.
+
+    Only the last `tail` bytes of each stream are decoded, or all for None, so frames that were
+    opened before those are missing. `sources` looks up source lines, which takes longer.
+    """
+    scene, reach = Scene(session), INSTRUCTIONS_PER_STEP * count
+    names: dict[int, Function] = {}
+    endings: dict[int, _Ending] = {}
+    wanted = all_pieces(session, tid=tid, size=PIECE_SIZE, tail=tail)
+    mode = native.MODE_PROFILE
+    for part in eagerly(scene, mode, wanted, Follower.functions, names.update, None, progress):
+        if tid in (None, part.tid) and (part.instructions or part.log):
+            if part.tid not in endings:
+                endings[part.tid] = _Ending(reach)
+            endings[part.tid].follow(scene, part)
+    if tid is not None and not endings:
+        raise no_such_thread(tid)
+
+    last = {piece for ending in endings.values() for piece, _ in ending.pieces} if count else set()
+    logs = _last_blocks(scene, [piece for piece in wanted if piece in last], reach)
+    narrator = _Narrator(scene, sources)
+    called = {thread.tid: thread.name for thread in session.threads}
+    histories = []
+    for thread, ending in sorted(endings.items()):
+        steps = narrator.steps(logs.get(thread, deque()), ending, every_instruction)
+        last_steps = [step for _, step in zip(range(count), steps, strict=False)][::-1]
+        stack = narrator.stack(ending, names)
+        who = ending.pid, thread, called.get(thread), scene.time(ending.tsc)
+        histories.append(
+            ThreadHistory(*who, stack, not ending.gaps, last_steps, narrator.interrupted(ending))
+        )
+    return histories
+
+
+_Log = deque[tuple[Slice, dict[int, Region]]]
+
+
+def _last_blocks(scene: Scene, pieces: list[Piece], reach: int) -> dict[int, _Log]:
+    logs: dict[int, _Log] = {}
+    for part, follower in lazily(scene, native.MODE_BLOCKS, pieces):
+        if part.log or (part.is_first and part.piece.gap):
+            log = logs.setdefault(part.tid, deque())
+            log.append((part, follower.regions))
+            while sum(kept.instructions for kept, _ in log) - log[0][0].instructions > reach:
+                log.popleft()
+    return logs
+
+
+class _Narrator:
+    """Turns addresses into places and steps."""
+
+    def __init__(self, scene: Scene, sources: bool) -> None:
+        self._scene = scene
+        self._sources = sources
+        self._files: dict[Image, ImageFile | None] = {}
+
+    def stack(self, ending: _Ending, names: dict[int, Function]) -> list[Frame]:
+        frames = []
+        places: dict[tuple[int, bool], Place] = {}
+        address = 0 if ending.is_lost else ending.expected
+        has_run = not ending.was_interrupted
+        for function, return_address, kind in zip(
+            *map(reversed, (ending.functions, ending.returns, ending.kinds)), strict=True
+        ):
+            if (address, has_run) not in places:
+                places[address, has_run] = self._place_at(ending, address, has_run)
+            place = places[address, has_run]
+            frames.append(
+                Frame(names[function], place if place.function == names[function] else None)
+            )
+            address, has_run = return_address, kind not in (HANDLER, RESTORER)
+        return frames
+
+    def interrupted(self, ending: _Ending) -> Step | None:
+        if not ending.was_interrupted:
+            return None
+        time = self._scene.time(ending.tsc)
+        code = self._scene.memory.join(ending.pid, time, ending.expected).code
+        text = x86.as_text(code, ending.expected, ending.word_bits) if code else "(no code)"
+        return Step(self._place_at(ending, ending.expected, False), text, None, time)
+
+    def steps(self, log: _Log, ending: _Ending, every_instruction: bool) -> Iterator[Step | Gap]:
+        """The newest first."""
+        following: tuple[int, Region, int] | None = None
+        if ending.was_interrupted:
+            following = ending.expected, *self._locate(ending, ending.expected)
+        ran = ending.instructions
+        for part, regions in reversed(log):
+            ran -= part.instructions
+            for position in reversed(range(0, len(part.log), RECORD.size)):
+                record = RECORD.unpack_from(part.log, position)
+                kind, detail, start, graph, offset, _, tsc = record
+                if kind == native.RECORD_GAP:
+                    following = None
+                    yield self._scene.gap(part, record, ran)
+                    continue
+                shape = shape_of(regions[graph], offset, detail)
+                end = start + shape.size
+                for code in reversed(shape.codes[0 if every_instruction else -1 :]):
+                    address, target = end - len(code), None
+                    is_branch = x86.is_branch(code, shape.word_bits)
+                    if is_branch and following and following[0] != end:
+                        target = self._place(*following)
+                    if every_instruction or target or (is_branch and not following):
+                        place = self._place(address, regions[graph], offset + address - start)
+                        text = x86.as_text(code, address, shape.word_bits)
+                        yield Step(place, text, target, self._scene.time(tsc))
+                    end = address
+                following = start, regions[graph], offset
+            if gap := self._scene.opening_gap(part, ran):
+                following = None
+                yield gap
+
+    def _locate(self, ending: _Ending, address: int) -> tuple[Region, int]:
+        region, start = self._scene.memory.locate(ending.pid, self._scene.time(ending.tsc), address)
+        return region, address - start
+
+    def _place_at(self, ending: _Ending, address: int, has_run: bool) -> Place:
+        """Where `has_run`, the place is named after the instruction that ends at `address`."""
+        back = min(has_run, address)
+        place = self._place(address, *self._locate(ending, address - back))
+        return place._replace(offset=place.offset + back)
+
+    def _place(self, address: int, region: Region, offset: int) -> Place:
+        function, offset = region.function_at(offset), region.offset + offset
+        if self._sources and function.image not in self._files:
+            self._files[function.image] = open_image(self._scene.session, function.image)
+        file = self._files.get(function.image)
+        linked = file.address_of(offset) if file else None
+        source = file.line_at(linked) if file and linked is not None else None
+        return Place(address, function, offset, source)
