@@ -191,6 +191,7 @@ def auxtrace_info(
     tsc_ctc_ratio: tuple[int, int] = (0, 0),
     max_nonturbo_ratio: int = 0,
     filter: bytes = b"",
+    event_trace: bool = False,
 ) -> bytes:
     """struct perf_record_auxtrace_info for Intel PT. `clock` is as for `time_conv`."""
     tsc, noretcomp, mtc, mtc_period, cyc = 1 << 10, 1 << 11, 1 << 9, 15 << 14, 1 << 1
@@ -198,7 +199,8 @@ def auxtrace_info(
         *(pmu_type, *(clock or (0, 0, 0)), clock is not None, tsc, noretcomp, switch_mode),
         *(snapshot, per_cpu, mtc, mtc_period, *tsc_ctc_ratio, cyc, max_nonturbo_ratio, len(filter)),
     )
-    return record(70, struct.pack("<I4x17Q", 1, *words) + (_padded(filter) if filter else b""))
+    tail = (_padded(filter) if filter else b"") + struct.pack("<Q", event_trace)
+    return record(70, struct.pack("<I4x17Q", 1, *words) + tail)
 
 
 def host_features(cpuid: str) -> dict[int, bytes]:

@@ -26,6 +26,8 @@ class HardwareBackend(abc.ABC):
         if options.kernel:
             probes.open_pt(plan.pmu, kernel=True)
         self._check(plan, mode)
+        if plan.sampling:
+            plan.sampling.probe(kernel=options.kernel)
 
     def describe(self, job: Job) -> str:
         return self._describe(job, self._planner.plan(job.options, job.target))

@@ -27,7 +27,7 @@ from ptcap.capture.host.perf_event import (
     Flag,
     event_id,
 )
-from ptcap.errors import PtcapError, UnavailableError, UsageError
+from ptcap.errors import UnavailableError, UsageError
 from ptcap.reader import writer
 from ptcap.reader.attrs import Field
 
@@ -128,10 +128,9 @@ class Events:
         watch |= Flag.BUILD_ID if probes.kernel_accepts(flags=Flag.BUILD_ID) else 0
         side_band = attr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, start | watch)
         samples = None
-        if (sampling := plan.sampling) and sampling.code:
-            rate = 0 if sampling.period else Flag.FREQ
-            sampled = attr(*sampling.code, modes | rate | Flag.EXCLUDE_GUEST)._replace(
-                sample_period=sampling.period or sampling.frequency,
+        if (sampling := plan.sampling) and (alone := sampling.attr(kernel=kernel)):
+            sampled = attr(alone.type, alone.config, alone.flags)._replace(
+                sample_period=alone.sample_period,
                 sample_type=writer.SAMPLE_TYPE | Field.AUX,
                 aux_sample_size=sampling.size,
             )
@@ -156,13 +155,13 @@ class Events:
                     f"the kernel refused the address filter ({error.strerror})",
                     remedy="leave out --filter, or pass --backend software",
                 ) from None
-        if self.samples:
+        if self.samples and self._plan.sampling:
             try:
                 self._open(self.samples, self.samples.attr, slot, leader)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.EOPNOTSUPP, errno.EINVAL):
                     raise
-                raise cannot_sample(self.samples.name, error.strerror or "") from None
+                raise self._plan.sampling.refusal(f"on CPU {slot[1]}: {error.strerror}") from None
         self._open(self.side_band, self.side_band.attr, slot)
 
     def _open(self, kind: Kind, attr: Attr, slot: Slot, group: int = -1) -> int:
@@ -190,10 +189,3 @@ class Events:
                 files.callback(os.close, file)
                 ranges.append(f"filter {place.offset:#x}/{place.size:#x}@/proc/self/fd/{file}")
             yield ",".join(ranges).encode()
-
-
-def cannot_sample(event: str, reason: str) -> PtcapError:
-    return UnavailableError(
-        f"this machine cannot sample {event} ({reason})",
-        remedy="choose another event (cpu-clock needs no counters), or a lower freq",
-    )

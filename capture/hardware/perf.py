@@ -13,7 +13,6 @@ from ptcap.capture.backend import Job
 from ptcap.capture.hardware import review
 from ptcap.capture.hardware.backend import HardwareBackend
 from ptcap.capture.hardware.buffers import Demand, Sizes
-from ptcap.capture.hardware.events import cannot_sample
 from ptcap.capture.hardware.lookout import Lookout
 from ptcap.capture.hardware.perf_process import CONTROL, PerfProcess
 from ptcap.capture.hardware.plan import Plan
@@ -88,10 +87,10 @@ class PerfSource:
             self._stop(expected=(0,))
 
     def pause(self) -> None:
-        """Only ever called just before `finish`, which is as quick."""
+        self._perf.ask("disable")
 
     def resume(self) -> None:
-        raise AssertionError("regions are refused")
+        self._perf.ask("enable")
 
     def reaped(self, pid: int, status: int) -> None:
         self._perf.reaped(pid, status)
@@ -203,7 +202,7 @@ def _explain_failure(job: Job, plan: Plan, ending: str, log: str) -> PtcapError:
     except OSError as error:
         return review.explain_refusal(error, job)
     if plan.sampling and plan.sampling.name in log:
-        return cannot_sample(plan.sampling.name, ending)
+        return plan.sampling.refusal(ending)
     return RecordingError(f"perf could not start ({ending})", remedy=_USE_DIRECT)
 
 

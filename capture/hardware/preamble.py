@@ -32,6 +32,7 @@ def create(path: Path, plan: Plan, events: Events) -> writer.PerfDataWriter:
         tsc_ctc_ratio=plan.pmu.tsc_ctc_ratio,
         max_nonturbo_ratio=plan.pmu.max_nonturbo_ratio,
         filter=os.fsencode(plan.filter_text or ""),
+        event_trace=bool(plan.pmu.caps.get("event_trace")),
     )
     index = writer.id_index(
         (event.id, event.ring.index, event.ring.cpu, event.tid)

@@ -44,7 +44,7 @@ class HardwareRecording:
             with contextlib.suppress(OSError):
                 self._facts.threads = len(target.threads())
             self._generated = GeneratedCode(job.directory, job.origin, self._source.service)
-            self._tracer = Tracer(target, exiting=self._generated.copy, reaped=self._source.reaped)
+            self._tracer = Tracer(target, exiting=self._exiting, reaped=self._source.reaped)
             undo.callback(self._tracer.release)
             self._let_target_go()
             undo.pop_all()
@@ -63,13 +63,12 @@ class HardwareRecording:
         return self._finished or self._source.failure is not None or all_escaped
 
     def service(self) -> float:
-        # The news comes first: a thread may be waiting at its exit for us to copy its code.
-        self._take_news()
-        if self._tracer.service():
+        if self._tracer.service():  # first, as other threads are overwriting the ring meanwhile
             self._facts.triggered = True
             self.finish()
             return 0
         self._source.service()
+        self._take_news()
         return min(_LONGEST_WAIT, self._generated.service())
 
     def snapshot(self) -> None:
@@ -91,7 +90,6 @@ class HardwareRecording:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._lookout.close)
             cleanup.callback(self._tracer.release)
-            self._source.pause()
             self._tracer.hold()
             self._source.finish()
             self._take_news()
@@ -120,12 +118,18 @@ class HardwareRecording:
             with contextlib.suppress(OSError):
                 for area in procfs.executable_areas(target.pid):
                     self._generated.notice(target.pid, area)
+            self._generated.service()  # before anyone is told that it is safe to exit
         if self._plan.trigger:
             from ptcap.capture.hardware.breakpoints import Breakpoints
 
             self._tracer.watch_trigger(Breakpoints(self._plan.trigger))
         else:
             target.release()
+
+    def _exiting(self, tid: int) -> None:
+        if not self._finished:
+            self._take_news()
+            self._generated.copy(tid)
 
     def _take_news(self) -> None:
         for news in self._lookout.news():

@@ -84,7 +84,7 @@ def explain_no_trace(job: Job, plan: Plan, failure: Problem | None) -> PtcapErro
 
 def explain_refusal(error: OSError, job: Job) -> PtcapError:
     """Why the kernel would not open an event on the target."""
-    if error.errno in (errno.ESRCH, errno.ENOENT):
+    if error.errno == errno.ESRCH or (error.errno == errno.ENOENT and error.filename):
         return RecordingError(f"process {job.target.pid} ended before it could be recorded")
     return with_way_out(
         explain_open_failure(error.errno or 0, kernel=job.options.kernel, pid=job.target.pid)

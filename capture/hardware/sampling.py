@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import NamedTuple
 
-from ptcap.capture.host.perf_event import PERF_TYPE_HARDWARE, PERF_TYPE_RAW, PERF_TYPE_SOFTWARE
-from ptcap.errors import UsageError
+from ptcap.capture.host.perf_event import (
+    PERF_TYPE_HARDWARE,
+    PERF_TYPE_RAW,
+    PERF_TYPE_SOFTWARE,
+    Attr,
+    Flag,
+    open_event,
+)
+from ptcap.errors import UnavailableError, UsageError
 from ptcap.units import format_size, parse_size
 
 DEFAULT_FREQUENCY = 1000
@@ -79,6 +87,28 @@ class Sampling(NamedTuple):
         if re.fullmatch(r"r[0-9a-fA-F]{1,16}", self.name):
             return PERF_TYPE_RAW, int(self.name[1:], 16)
         return EVENTS.get(self.name)
+
+    def attr(self, *, kernel: bool) -> Attr | None:
+        """Without what it needs to join a PT event's group."""
+        if not self.code:
+            return None
+        flags = Flag.EXCLUDE_GUEST | (Flag.EXCLUDE_HV if kernel else Flag.USER_ONLY)
+        flags |= 0 if self.period else Flag.FREQ
+        return Attr(*self.code, sample_period=self.period or self.frequency, flags=flags)
+
+    def probe(self, *, kernel: bool) -> None:
+        """Raises UnavailableError where perf would quietly change the event or its frequency."""
+        if attr := self.attr(kernel=kernel):
+            try:
+                os.close(open_event(attr._replace(flags=attr.flags | Flag.DISABLED)))
+            except OSError as error:
+                raise self.refusal(error.strerror or "") from None
+
+    def refusal(self, reason: str) -> UnavailableError:
+        return UnavailableError(
+            f"this machine cannot sample {self.name} ({reason})",
+            remedy="choose another event (cpu-clock needs no counters), or a lower freq",
+        )
 
     def event(self, *, kernel: bool) -> str:
         """As perf spells it."""

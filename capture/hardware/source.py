@@ -28,7 +28,7 @@ class Source(Protocol):
         """Return once the newest trace is in the file."""
 
     def pause(self) -> None:
-        """Stop tracing, as quickly as can be done."""
+        """Trace nothing until `resume`."""
 
     def resume(self) -> None: ...
 

@@ -131,6 +131,7 @@ def test_sample(rig):
 
 
 def test_sample_refusals(rig):
+    assert "cannot sample cpu-clock" in rig.refusal("--sample", "cpu-clock/freq=999999999/")
     message = rig.refusal("--sample", "no-such-event")
     assert ("cannot sample" if rig.backend == "perf" else "does not know the event") in message
     if rig.backend == "perf":

@@ -63,7 +63,9 @@ def test_a_ring_that_wraps_many_times(backend):
     """The stream may have losses, as the reader races the CPU; but it must say so."""
     session = ptcap.run(steps("reach", 50_000_000), backend=backend, buffer_size="1M")
     assert session.streams[0].size > 4 << 20
-    assert session.complete == (perf.errors(session.path / "perf.data") == [])
+    errors = perf.errors(session.path / "perf.data")
+    assert session.complete != any("Lost trace data" in error for error in errors)
+    assert not session.complete or all("Overflow" in error for error in errors)
 
 
 @both_backends

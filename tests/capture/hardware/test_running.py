@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 import ptcap
+from ptcap.capture.hardware.lookout import Lookout
 from tests.capture.hardware.rig import (
     CPU,
     CPUS,
@@ -35,7 +37,9 @@ def process(command):
         while child.stdout.readline() != b"?\n":
             pass
         yield child
-        child.communicate(b"\n" if child.poll() is None else None)
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.write(b"\n")
+        child.stdout.read()
     assert child.returncode == 7
 
 
@@ -104,6 +108,32 @@ def test_attach_with_a_trigger_and_a_filter(rig):
     (stream,) = ptcap.load(rig.output).streams
     assert [snapshot.rstrip(b"\0") for snapshot in segments(stream)] == [TRACE.rstrip(b"\0")]
     assert {entry.errno for entry in rig.pmu.log("filter")} == {0}
+
+
+@pytest.mark.parametrize("backend", ["perf"])
+def test_a_thread_that_starts_while_perf_does_is_reported(rig):
+    go, wrapper = rig.directory / "go", rig.directory / "perf"
+    with process(steps("say", "?", "until", go, "crowd", "doze", "ask", "", "end", 7)) as child:
+        wait = f"touch {go}; until [ $(ls /proc/{child.pid}/task | wc -l) = 9 ]; do :; done"
+        wrapper.write_text(f'#!/bin/sh\n[ "$2" = -e ] && {{ {wait}; }}\nexec perf "$@"\n')
+        wrapper.chmod(0o755)
+        rig.run("--perf", wrapper, "--duration", "200ms", child.pid, verb="attach")
+    (problem,) = ptcap.load(rig.output).problems
+    assert (problem.kind, problem.message[:9]) == ("missed-threads", "8 threads")
+
+
+def test_a_ring_is_watched_through_another_thread_once_its_first_has_ended():
+    """The event of a thread that has ended is always ready, and would keep ptcap spinning."""
+    with process(steps("ask", "?", "end", 7)) as first, process(crowd()) as second:
+        lookout = Lookout([first.pid, second.pid], [CPU], inherit=True)
+        with contextlib.closing(lookout):
+            before = lookout.descriptors
+            first.stdin.write(b"\n")
+            first.wait()
+            lookout.news()
+            assert len(before) == len(lookout.descriptors) == 1
+            assert select.select(lookout.descriptors, [], [], 0)[0] == []
+            assert lookout.descriptors != before
 
 
 def test_attach_to_another_users_process(rig):

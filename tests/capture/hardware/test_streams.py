@@ -98,6 +98,12 @@ def test_each_cpu_has_its_own_stream(rig):
     assert {t.tid for t in session.threads if t.pid == session.target.pid} <= ran
 
 
+def test_threads_cannot_be_told_apart_without_the_kernels_clock(rig):
+    rig.feed(packets(3000), no_tsc=True)
+    session = rig.record(target=steps("in", "process"))
+    assert (session.clock, kinds(session)) == (None, {"mixed-threads"})
+
+
 @both_backends
 def test_a_loss_is_reported_and_recording_goes_on(rig):
     pmu, later = rig.feed(TRACE, lossy=True), packets(999, 1)
@@ -116,7 +122,7 @@ def test_a_loss_is_reported_and_recording_goes_on(rig):
 
 
 def test_perf_reads_the_direct_backends_file_as_its_own(rig):
-    rig.feed(TRACE)
+    rig.feed(TRACE, caps={"event_trace": 1})
     session, path = rig.record("--buffer-size", "16K"), rig.output / "perf.data"
     dump = subprocess.run(
         [tool("perf"), "report", "-D", "--header", "-i", path], capture_output=True, text=True
@@ -130,6 +136,7 @@ def test_perf_reads_the_direct_backends_file_as_its_own(rig):
         assert re.search(line, dump.stdout)
     assert f"Time Muliplier      {session.clock.mult}" in dump.stdout
     assert re.search(r"PERF_RECORD_MMAP2 .*/libc\.so", dump.stdout)
+    assert re.search("Cap Event Trace +1", dump.stdout)
     assert "contains AUX area data" in dump.stdout
     assert "PERF_RECORD_ITRACE_START" in dump.stdout
 
@@ -164,7 +171,7 @@ def test_the_library_returns_what_the_command_does(rig):
 
 @both_backends
 def test_the_target_sees_no_sign_of_the_recording(rig):
-    look = "grep -E '^(Tracer|Sig[BI]|Cpus_allowed_list)' /proc/$$/status; ls /proc/$$/fd; env"
+    look = "ls /proc/self/fd; env; exec grep -E '^(Tracer|Sig[BI]|Cpus_all)' /proc/self/status"
     rig.record(target=["sh", "-c", look])
     plain = subprocess.check_output(
         [tool("taskset"), "-c", str(CPU), "sh", "-c", look], text=True, env=os.environ
