@@ -16,7 +16,7 @@ from ptcap.capture.software.space import Watchlist
 from ptcap.capture.software.syscalls import gains_privilege
 from ptcap.capture.software.thread import CODE_SEGMENT_64
 from ptcap.capture.software.tracer import Tracer
-from ptcap.errors import UnavailableError, UsageError
+from ptcap.errors import NoTraceError, UnavailableError, UsageError
 from ptcap.reader.problems import Problem
 from ptcap.units import format_size
 
@@ -135,9 +135,19 @@ class SoftwareRecording:
                 self._output.snapshot()
         finally:
             self._output.close()
+        self._job.origin.no_trace = NoTraceError(
+            "the trace is empty: "
+            + ("the filtered code" if options.filter else "the target")
+            + " did not run while it was being recorded",
+            remedy="record for longer" + ", or widen --filter" * bool(options.filter),
+        )
         if options.trigger and not self._triggered:
             message = f"no thread reached {options.trigger}, so the snapshot shows the end"
             problems.append(Problem("trigger-missed", message))
+        if self._output.code_replaced and not _settings(options)[0]:
+            message = "the program ran an exec or changed its code, and no timestamp tells when"
+            remedy = "record with timestamps: leave out --preset coverage and --pt tsc=0"
+            problems.append(Problem("untimed-code", message, remedy=remedy))
         if error := self._output.error:
             cause = error.strerror if isinstance(error, OSError) else error
             remedy = "make room, or record less with --last, --filter or --max-size"

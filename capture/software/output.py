@@ -31,6 +31,7 @@ class Output:
     def __init__(self, job: Job, *, timed: bool, compress_returns: bool) -> None:
         self.paths = Paths()
         self.error: Exception | None = None  # why nothing more is being written
+        self.code_replaced = False  # whether an address has held two versions of code
         self._job = job
         self._clock = Clock()
         self._generated_size = 0

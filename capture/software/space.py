@@ -112,6 +112,7 @@ class Space:
             offset = region.area.offset + address - region.area.start
             known = Page(os.pread(region.file, PAGE, offset).ljust(PAGE, b"\0"), region.born, True)
         if not known or known.data[start:end] != data[start:end]:
+            self._output.code_replaced |= known is not None
             born = self._output.generated(self.pids, address, data)
             known = self._saved[address] = Page(data, born, True)
             self.on_change(address, address + PAGE, data)
@@ -152,6 +153,7 @@ class Space:
             self._regions[index : index + 1] = kept
             low, high = max(start, area.start), min(end, area.end)
             _drop(self._stable, low, high)
+            self._output.code_replaced |= region.file is not None
             self.on_change(low, high, None)
 
     def written_through(self, inode: int | None) -> None:

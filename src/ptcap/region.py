@@ -64,7 +64,6 @@ class Tracer:
                 function(*args, **kwargs) if is_recursion else self.call(function, *args, **kwargs)
             )
 
-        recorded.tracer = self  # type: ignore[attr-defined]
         return recorded
 
     def call(self, function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:

@@ -7,7 +7,7 @@ import re
 
 from ptcap.errors import UsageError
 
-_QUANTITY = r"\s*(\d+\.?\d*|\.\d+)\s*([a-zµ]*)\s*"
+_QUANTITY = r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*([a-zµ]*)\s*"
 _BYTES = {
     prefix + suffix: 1024**power
     for power, prefix in enumerate(["", "k", "m", "g", "t"])

@@ -1,11 +1,13 @@
 """Running the programs under tests/programs/behaviour, traced and not."""
 
+import contextlib
 import subprocess
+import time
 
 import ptcap
 from ptcap.capture import client
-from tests.judges import libipt
-from tests.support import ROOT, build
+from tests.judges import libipt, perf
+from tests.support import ROOT, build, tool
 
 
 def behaviour(source, *flags):
@@ -44,3 +46,41 @@ def patch_supervisor(monkeypatch, statement):
     """Have supervisors run a statement first."""
     prelude = f"import sys; sys.path.append({str(ROOT)!r}); {statement}; "
     monkeypatch.setattr(client, "_BOOTSTRAP", prelude + client._BOOTSTRAP)
+
+
+def worker(*flags):
+    return behaviour("worker.c", "-no-pie", *flags)
+
+
+def extent_of(program, name):
+    """The addresses of a function, in a program that is not position independent."""
+    symbols = subprocess.check_output([tool("nm"), "--print-size", program], text=True)
+    row = next(row for row in map(str.split, symbols.splitlines()) if row[-1] == name)
+    return range(int(row[0], 16), int(row[0], 16) + int(row[1], 16))
+
+
+def address_of(program, name):
+    return extent_of(program, name).start
+
+
+def calls_by_perf(session, name):
+    """How many calls of a function perf finds."""
+    calls = perf.script(session.path / "perf.data", "--itrace=c", "--fields=addr,sym")
+    return sum(line.split()[-1] == name for line in calls)
+
+
+@contextlib.contextmanager
+def running(argv, **options):
+    """A process with pipes, which is killed on the way out if it is still there."""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, **options}
+    with subprocess.Popen(list(map(str, argv)), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def eventually(condition):
+    """Wait for something that gives no notice. The test's timeout bounds the wait."""
+    while not condition():
+        time.sleep(0.01)

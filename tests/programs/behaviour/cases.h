@@ -68,7 +68,7 @@ static inline int status_of(pid_t child)
 	return status;
 }
 
-__attribute__((noinline, unused)) static uint64_t mix(uint64_t value)
+__attribute__((noipa, unused)) static uint64_t mix(uint64_t value)
 {
 	return value & 1 ? value * 0x9e3779b97f4a7c15 + 1 : value >> 1 ^ 0x5555;
 }
