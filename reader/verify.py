@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ptcap.reader import layout
@@ -18,14 +17,25 @@ class _FileEntry(NamedTuple):
     crc32: int
 
 
+def _entries(session: Session) -> list[_FileEntry]:
+    entries = session._rows(_FileEntry, session._manifest.get("files"))
+    for entry in entries:
+        layout.check_name(entry.file, session.path / layout.MANIFEST)
+    return entries
+
+
+def files_of(session: Session) -> set[str]:
+    """The names of the files that make up a session."""
+    return {layout.MANIFEST, *(entry.file for entry in _entries(session))}
+
+
 def find_damage(
     session: Session, progress: Callable[[int, int | None], None] | None = None
 ) -> list[Problem]:
     """A `missing-file`, `cut-file` or `altered-file` problem for each file that changed."""
-    manifest = session._manifest
-    entries = session._rows(_FileEntry, manifest.get("files"))
-    for entry in entries:
-        layout.check_name(entry.file, session.path / layout.MANIFEST)
+    from concurrent.futures import ThreadPoolExecutor
+
+    manifest, entries = session._manifest, _entries(session)
     problems = []
     if manifest.get("crc32") != layout.manifest_checksum(manifest):
         problems.append(_problem("altered", layout.MANIFEST, "does not match its checksum"))

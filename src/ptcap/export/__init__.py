@@ -16,6 +16,7 @@ from ptcap.errors import OutputError, UsageError
 from ptcap.export._base import Exporter, Options, Request
 from ptcap.export._output import staged
 from ptcap.reader.session import Session, load
+from ptcap.reader.verify import files_of
 
 __all__ = ["FORMATS", "Exported", "Format", "export"]
 
@@ -84,9 +85,7 @@ def export(
     loaded = [source if isinstance(source, Session) else load(source) for source in sources]
     final = Path(output)
     for session in loaded:
-        if final.resolve() in (session.path.resolve(), *session.path.resolve().parents):
-            remedy = "choose another name with --output"
-            raise OutputError(f"{final} holds the session itself", remedy=remedy)
+        _spare(session, final)
 
     exporter = cast(Exporter, importlib.import_module(f"{__name__}.{format}"))
     with staged(final, directory=FORMATS[format].suffix is None, force=force) as path:
@@ -96,6 +95,16 @@ def export(
     notes = [f"{path} is incomplete: see `ptcap info`" for path in lossy] + request.notes
     files = sorted(p for p in final.rglob("[!.]*") if p.is_file()) if final.is_dir() else [final]
     return Exported(final, files, notes, command)
+
+
+def _spare(session: Session, output: Path) -> None:
+    """Refuse an output that would replace the session, or one of its files."""
+    home, real = session.path.resolve(), Path(os.path.realpath(output))
+    own = home in real.parents and str(real.relative_to(home)) in files_of(session)
+    if own or real in (home, *home.parents):
+        raise OutputError(
+            f"{output} holds the session, or part of it", remedy="choose another name with --output"
+        )
 
 
 def _check(name: str, sessions: int, options: Options) -> None:

@@ -1,0 +1,62 @@
+"""What every export shares: its output, its options and its command."""
+
+import json
+import os
+
+import pytest
+
+import ptcap
+from ptcap.export import export
+from tests.export import raw
+from tests.reader.builder import Builder, psb_block
+from tests.support import ptcap_command
+
+
+@pytest.fixture
+def session(tmp_path):
+    return ptcap.extract(Builder().trace(psb_block(1)).file(), tmp_path / "session")
+
+
+def test_force_replaces_only_a_file_or_an_export(session, tmp_path):
+    export("perf", session, tmp_path / "out")
+    with pytest.raises(ptcap.OutputError, match="--force"):
+        export("ptxed", session.path, tmp_path / "out")
+    exported = export("ptxed", session.path, tmp_path / "out", force=True)
+    assert tmp_path / "out/cpu0.pt" in exported.files
+    assert not (tmp_path / "out/perf.data").exists()
+    (tmp_path / "mine").mkdir()
+    os.mkfifo(tmp_path / "fifo")
+    for name in ("mine", "fifo", "session", ".", "session/maps.json", "session/trace/cpu0.pt"):
+        with pytest.raises(ptcap.OutputError):
+            export("perf", session, tmp_path / name, force=True)
+    assert sorted(os.listdir(tmp_path)) == ["fifo", "mine", "out", "session"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        (("svg", 1), {}, "choose from perfetto"),
+        (("perf", 2), {}, "one session, not 2"),
+        (("lcov", 0), {}, "not 0"),
+        (("perf", 1), {"min_duration": "1us"}, "does not take --min-duration; it is for perfetto"),
+        (("folded", 1), {"jobs": 0}, "1 or more"),
+    ],
+)
+def test_bad_usage_is_refused(arguments, options, words, session, tmp_path):
+    with pytest.raises(ptcap.UsageError, match=words):
+        export(arguments[0], [session] * arguments[1], tmp_path / "out", **options)
+
+
+def test_the_command_names_its_output_and_how_to_open_it(session, tmp_path):
+    text = ptcap_command("export", "perf", "session/", cwd=tmp_path).stdout
+    assert "perf script -i session-perf/perf.data --symfs session-perf/root" in text
+    done = ptcap_command("export", "ptxed", session.path, "-o", tmp_path / "out", "--json")
+    assert str(tmp_path / "out/cpu0.options") in json.loads(done.stdout)["files"]
+    assert "directory" in ptcap_command("export", "perf", session.path, "-o-", status=2).stderr
+
+
+def test_a_single_file_can_go_to_standard_output(tmp_path):
+    session, flows = raw.recorded("rewrite")
+    lines = ptcap_command("export", "folded", session.path, "-o-", cwd=tmp_path).stdout.splitlines()
+    assert sum(int(line.split()[-1]) for line in lines) == sum(map(len, flows.values()))
+    assert not list(tmp_path.iterdir())
