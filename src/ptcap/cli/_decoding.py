@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from ptcap.cli import _show
-from ptcap.errors import PtcapError
 from ptcap.text import plural
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
 
     from ptcap.decode import Gap, Gaps
     from ptcap.reader import Session
 
-BYTES_PER_JOB = 16 << 20  # with less, a worker costs more to start than it saves
 LISTED_GAPS = 3  # of each kind
 
 _REMEDIES = {
@@ -37,38 +32,6 @@ jobs_option = click.option(
     metavar="N",
     help="Decode in N processes. By default, as many as the trace's size and the CPUs warrant.",
 )
-
-
-@contextlib.contextmanager
-def workers(session: Session, jobs: int | None) -> Iterator[Executor | None]:
-    """A pool of processes, or None for one job."""
-    size = sum(stream.size for stream in session.streams)
-    jobs = jobs or min(len(os.sched_getaffinity(0)), size // BYTES_PER_JOB)
-    if jobs <= 1:
-        yield None
-        return
-    import multiprocessing
-    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-
-    context = multiprocessing.get_context("fork")
-    try:
-        with ProcessPoolExecutor(jobs, context, _start_worker, (os.getpid(),)) as pool:
-            yield pool
-    except BrokenProcessPool:
-        remedy = "if memory ran out, use fewer with --jobs"
-        raise PtcapError("a decoding process was killed", remedy=remedy) from None
-
-
-def _start_worker(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it."""
-    import ctypes
-    import signal
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    pr_set_pdeathsig = 1
-    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
 
 
 def gap_json(gap: Gap) -> dict[str, object]:

@@ -12,6 +12,7 @@ import click
 from ptcap import decode
 from ptcap.cli import _decoding, _show
 from ptcap.cli._progress import progress
+from ptcap.decode.pool import workers
 from ptcap.errors import OutputError
 from ptcap.reader.session import Session, load
 from ptcap.text import plural
@@ -85,7 +86,7 @@ def command(
     session = load(path)
     if "time" in sort and not decode.has_hardware_time(session):
         raise click.BadParameter("no hardware measured time in this session", param_hint="--sort")
-    with _decoding.workers(session, jobs) as executor, progress("decoding") as update:
+    with workers(session, jobs) as executor, progress("decoding") as update:
         profile = decode.profile(session, tid=tid, executor=executor, progress=update)
     functions = sorted(profile.functions, key=lambda entry: -getattr(entry, _ORDERS[sort]))
     missing = _decoding.missing_lines(session, profile.gaps)
