@@ -125,3 +125,19 @@ def count_packets(data: Buffer, errata: int, /) -> tuple[bytes, int]:
 
 def find_cut(data: Buffer, errata: int, has_branches: bool, /) -> tuple[int, int] | None:
     """The start and the end of the first PSB+ in the midst of running code."""
+
+def sift_calls(
+    log: Buffer,
+    by_time: bool,
+    least: int,
+    least_wait: int,
+    window: tuple[int, int],
+    limits: Buffer,
+    counts: Buffer,
+    /,
+) -> tuple[bytes, int]:
+    """Drop the calls that are short or outside the window, up to the first RESUME that is kept.
+
+    Returns the other records and the bytes read. Each short call in the window is added to the
+    word of `counts` for the last of `limits` that it reaches.
+    """

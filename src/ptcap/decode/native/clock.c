@@ -34,6 +34,7 @@ void clock_update(Clock *clock, const Packet *packet)
 {
     switch (packet->kind) {
     case PACKET_TSC:
+        clock->earlier = clock->now;
         set_time(clock, widen(packet->value, clock->settings.reference));
         clock->crystal_mask = 0; /* an MTC means nothing until the TMA */
         break;

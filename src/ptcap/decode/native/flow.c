@@ -35,7 +35,7 @@ static void resume(Flow *flow)
         if (block->ending == ENDS_MISSING && block->function == flow->missing_function)
             return;
     }
-    flow_move(flow, RECORD_RESUME, ip, 0);
+    flow_move(flow, RECORD_RESUME, ip, flow->events.clock.earlier);
     flow->missing_function = 0;
     flow->state = FLOW_ON;
 }

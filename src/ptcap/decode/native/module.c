@@ -143,7 +143,7 @@ static PyTypeObject FlowType = {
     },
 };
 
-extern PyMethodDef SCAN_FUNCTIONS[];
+extern PyMethodDef SCAN_FUNCTIONS[], SIEVE_FUNCTIONS[];
 extern PyTypeObject PacketsType;
 
 static void add_constants(PyObject *module)
@@ -182,7 +182,7 @@ PyMODINIT_FUNC PyInit__native(void)
     PyTypeObject *types[] = {&FlowType, &GraphType, &TreeType, &PacketsType};
     PyObject *module = PyModule_Create(&definition);
 
-    if (module)
+    if (module && !PyModule_AddFunctions(module, SIEVE_FUNCTIONS))
         add_constants(module);
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types) && !PyErr_Occurred(); index++)
         PyModule_AddType(module, types[index]);

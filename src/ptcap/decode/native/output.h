@@ -21,7 +21,7 @@
     X(UNWIND)   /* likewise, but indirectly and into its middle */ \
     X(TRAP)     /* an interrupt or a far call, whose handler is traced */ \
     X(UNTRAP)   /* a far return */ \
-    X(RESUME)   /* tracing is on again */ \
+    X(RESUME)   /* tracing is on again; `other` is the time before the last TSC */ \
     X(SUSPEND)  /* where to resume                           word bits if interrupted */ \
     X(EXIT)     /* the function returned or jumped to code that is not traced */ \
     X(GAP)      /* last known  offset in the trace           cause       */ \

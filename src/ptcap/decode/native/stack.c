@@ -105,7 +105,7 @@ void stack_transfer(Output *output, const Record *transfer)
         output->suspension = *transfer;
         return;
     }
-    if (transfer->kind == RECORD_RESUME && output->suspension.kind &&
+    if (transfer->kind == RECORD_RESUME && output->suspension.kind && output->mode != MODE_CALLS &&
         transfer->address == output->suspension.address && transfer->subject == output->function) {
         output->suspension.kind = RECORD_NONE;
         return;
