@@ -34,7 +34,7 @@ FORMATS = {
     "perfetto": Format(
         "A timeline of calls, for ui.perfetto.dev",
         ".pftrace",
-        ("start", "end", "min_duration", "jobs"),
+        ("start", "end", "min_duration"),
     ),
     "folded": Format("Stacks, for flame graphs and speedscope", ".folded", ("jobs",)),
     "lcov": Format("Line and function coverage, for genhtml", ".info", ("binary", "jobs"), True),
