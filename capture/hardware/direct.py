@@ -6,7 +6,7 @@ import contextlib
 import fcntl
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ptcap.capture.backend import Job
 from ptcap.capture.hardware import preamble, review
@@ -31,8 +31,7 @@ _MORE_ROOM = "free some space, or choose another place with --output"
 class DirectBackend(HardwareBackend):
     def __init__(self) -> None:
         super().__init__()
-        self._latest: DirectSource | None = None
-        self._largest = 0
+        self._largest: int | None = None  # of the runs so far
 
     def _check(self, plan: Plan, mode: Mode) -> None:
         if plan.options.perf:
@@ -46,7 +45,7 @@ class DirectBackend(HardwareBackend):
             )
 
     def _describe(self, job: Job, plan: Plan) -> str:
-        demand = demand_of(job, plan, self._expected())
+        demand = demand_of(job, plan, self._largest)
         sizes, each = demand.choices()[0], "thread" if plan.options.per_thread else "CPU"
         event = plan.config.event(kernel=plan.options.kernel)
         words = [f"perf_event_open {event} (type {plan.pmu.type}, config {plan.config.bits:#x})"]
@@ -57,19 +56,18 @@ class DirectBackend(HardwareBackend):
         return ", ".join(words)
 
     def _open(self, job: Job, plan: Plan) -> DirectSource:
-        self._latest = DirectSource(job, plan, self._expected())
-        return self._latest
+        return DirectSource(job, plan, self._largest, self._note_size)
 
-    def _expected(self) -> int | None:
-        """The most trace that a run has made so far."""
-        if not self._latest:
-            return None
-        self._largest = max(self._largest, self._latest.size)
-        return self._largest
+    def _note_size(self, size: int) -> None:
+        self._largest = max(self._largest or 0, size)
 
 
 class DirectSource:
-    def __init__(self, job: Job, plan: Plan, expected: int | None) -> None:
+    def __init__(
+        self, job: Job, plan: Plan, expected: int | None, finished: Callable[[int], None]
+    ) -> None:
+        """`expected` is how much trace to be ready for, and `finished` is told how much came."""
+        self._finished = finished
         self.failure: Problem | None = None
         self.size = 0
         self._plan = plan
@@ -136,6 +134,7 @@ class DirectSource:
             if not self.failure:
                 self._file.write(b"".join(self._lost_records()))
                 self._file.finish(preamble.features(events))
+        self._finished(self.size)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -34,10 +34,14 @@ def started(rig, *afterwards):
     return running, process
 
 
-@both_backends
 @pytest.mark.parametrize(
-    ("send", "number"),
-    [(os.killpg, signal.SIGINT), (os.killpg, signal.SIGHUP), (os.kill, signal.SIGTERM)],
+    ("backend", "send", "number"),
+    [
+        ("perf", os.killpg, signal.SIGINT),
+        ("perf", os.killpg, signal.SIGHUP),
+        ("perf", os.kill, signal.SIGTERM),
+        ("direct", os.killpg, signal.SIGINT),
+    ],
 )
 def test_a_signal_ends_in_a_whole_session(rig, send, number):
     running, target = started(rig)

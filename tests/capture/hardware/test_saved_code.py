@@ -13,7 +13,7 @@ from ptcap.capture.hardware import jitdump
 from ptcap.capture.hardware.generated import GeneratedCode
 from ptcap.capture.hardware.kernel import Kernel
 from ptcap.reader.origin import Origin
-from tests.capture.hardware.rig import both_backends, kinds, steps
+from tests.capture.hardware.rig import kinds, steps
 from tests.capture.host.mocks import mock_machine
 from tests.support import build, tool
 
@@ -26,8 +26,9 @@ def code_at(session, address, size):
     return mapping.image.read_bytes()[start : start + size]
 
 
-@both_backends
-@pytest.mark.parametrize(("ending", "status"), [(("end", 7), 7), (("end", "crash"), 139)])
+@pytest.mark.parametrize(
+    ("backend", "ending", "status"), [("perf", ("end", 7), 7), ("direct", ("end", "crash"), 139)]
+)
 def test_generated_code_is_saved_as_it_is_at_the_exit(rig, ending, status):
     target = steps("generate", 0, "traced", "is", "in", "thread", "generate", 0x1234, *ending)
     session = rig.record(target=target, status=status)

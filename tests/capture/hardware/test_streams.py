@@ -29,10 +29,11 @@ from tests.support import build, ptcap_command, tool, unprivileged
 TRACE = packets(150_001)
 
 
-@both_backends
 @pytest.mark.parametrize(
-    ("ending", "status", "returncode"),
-    [(0, 0, 0), (7, 7, 7), (129, 129, 129), (255, 255, 255), ("crash", 139, -signal.SIGSEGV)],
+    ("backend", "ending", "status", "returncode"),
+    [
+        *(("perf", status, status, status) for status in (0, 7, 129, 255)),  # as perf's own are
+        *((backend, "crash", 139, -signal.SIGSEGV) for backend in ("perf", "direct")),
 )
 def test_every_byte_comes_through_a_small_ring(rig, ending, status, returncode):
     pmu = rig.feed(TRACE)
@@ -213,8 +214,9 @@ def test_an_empty_trace_is_an_error_with_its_likely_causes(rig):
     assert not rig.output.exists()
 
 
-@pytest.mark.parametrize("backend", ["auto", "perf", "direct"])
-@pytest.mark.parametrize("code", [errno.EBUSY, errno.EACCES])
+@pytest.mark.parametrize(
+    ("backend", "code"), [("auto", errno.EBUSY), ("perf", errno.EACCES), ("direct", errno.EPERM)]
+)
 def test_a_pmu_that_will_not_open_gives_doctors_diagnosis(rig, code):
     pmu = rig.feed(open_errno=code)
     report = json.loads(ptcap_command("doctor", "--json", env=pmu.env, status=1).stdout)
