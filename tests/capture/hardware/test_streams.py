@@ -34,6 +34,7 @@ TRACE = packets(150_001)
     [
         *(("perf", status, status, status) for status in (0, 7, 129, 255)),  # as perf's own are
         *((backend, "crash", 139, -signal.SIGSEGV) for backend in ("perf", "direct")),
+    ],
 )
 def test_every_byte_comes_through_a_small_ring(rig, ending, status, returncode):
     pmu = rig.feed(TRACE)
