@@ -54,13 +54,51 @@ def blocks_of(descriptor: int, start: int = 0, end: int | None = None) -> Iterat
         start += len(block)
 
 
+def data_in(descriptor: int) -> Iterator[range]:
+    """The parts of a file that are not holes. Saved code can have gigabytes of those."""
+    status = os.fstat(descriptor)
+    if status.st_blocks * 512 >= status.st_size:
+        yield range(status.st_size)
+        return
+    end = 0
+    while end < status.st_size:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # a hole reaches the end
+                return
+            raise
+        end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        yield range(start, end)
+
+
+def _after_zeros(crc32: int, count: int) -> int:
+    """The CRC once `count` zeros have followed. Without its two inversions, a CRC is linear."""
+    return zlib_ng.crc32_combine(crc32 ^ 0xFFFFFFFF, 0xFFFFFFFF, count) if count else crc32
+
+
 def checksum_of(path: Path) -> Checksum:
     """Read a file for its checksum."""
-    size = crc32 = 0
+    at = crc32 = 0
     with open_regular(path) as file:
-        for block in blocks_of(file.fileno()):
-            size, crc32 = size + len(block), zlib_ng.crc32(block, crc32)
-    return Checksum(size, crc32)
+        size = os.fstat(file.fileno()).st_size
+        for part in data_in(file.fileno()):
+            crc32, at = _after_zeros(crc32, part.start - at), part.stop
+            for block in blocks_of(file.fileno(), part.start, part.stop):
+                crc32 = zlib_ng.crc32(block, crc32)
+    return Checksum(size, _after_zeros(crc32, max(size - at, 0)))
+
+
+def copy_regular(source: StrPath, copy: StrPath) -> None:
+    """Copy a regular file to a new name, keeping its holes and who may read it."""
+    with open_regular(source) as file:
+        status = os.fstat(file.fileno())
+        mode = status.st_mode & 0o666 | 0o600
+        with open(copy, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as output:
+            for part in data_in(file.fileno()):
+                output.seek(part.start)
+                output.writelines(blocks_of(file.fileno(), part.start, part.stop))
+            output.truncate(status.st_size)
 
 
 class NewFile:

@@ -25,6 +25,7 @@ from ptcap.text import plural
 VDSO = "[vdso]"
 # Anonymous memory under the names that the kernel gives it, and a compiler's log of its code.
 GENERATED = re.compile(r"//|\[anon|/dev/zero|/anon_hugepage|/SYSV|/memfd:|.*/jit-\d+\.dump$|$")
+_PERF_MAP_SLACK = 60 * 10**9  # ns; when a process started is known only roughly
 _FOREIGN = "pass the recording machine's files with --sysroot, or its `perf archive` with --archive"
 _OURS = "leave the file in place, and readable, until the recording has ended"
 
@@ -57,6 +58,7 @@ class Images:
         self._by_file: dict[str, _Image] = {}
         self._missing: dict[str, Rejected] = {}
         self._unsaved: Counter[str] = Counter()
+        self._started: dict[int, int | None] = {}  # None once its perf map has been looked for
         self._kcore: list[Extent] = []
         self._exact: dict[tuple[int, int, int], SavedCode] = {}
         self._ranges: dict[int, list[SavedCode]] = {}
@@ -110,6 +112,8 @@ class Images:
             return self._in_kcore(mapping)
         generated = bool(GENERATED.match(name))
         is_file = name.startswith("/") and not generated
+        if self._search.ours:
+            self._keep_perf_map(mapping, mapped_by, generated)
         if not is_file and (code := self._saved(mapping)):
             offset = code.offset + mapping.addr - code.addr
             return mapping._replace(image=self._adopt(code.file), image_offset=offset)
@@ -130,6 +134,17 @@ class Images:
         offset = 0 if name == VDSO else mapping.pgoff
         build_id = image.build_id or mapping.build_id
         return mapping._replace(build_id=build_id, image=image.path, image_offset=offset)
+
+    def _keep_perf_map(self, mapping: Mapping, mapped_by: int | None, generated: bool) -> None:
+        """Save the names that a compiler gave its code, unless an earlier process left them."""
+        started = self._started.setdefault(mapping.pid, mapped_by or 0 if mapping.time else 0)
+        if generated and started is not None:
+            self._started[mapping.pid] = None
+            name = f"perf-{mapping.pid}.map"
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # anyone can write to /tmp
+            with contextlib.suppress(OSError), io.FileIO(os.open(f"/tmp/{name}", flags)) as file:
+                if os.fstat(file.fileno()).st_mtime_ns >= started - _PERF_MAP_SLACK:
+                    self._write(f"{layout.IMAGES}/{name}", blocks_of(file.fileno()))
 
     def _in_kcore(self, mapping: Mapping) -> Mapping:
         for _, offset, addr, size, _ in self._kcore:

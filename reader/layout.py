@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import stat
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +28,11 @@ RESTORE = "copy the session again, or record again"
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
 _JSON_TYPES = {"int": int, "str": str, "bool": bool, "Path": str, "None": type(None)}
+# Every other number is a u64.
+_LIMITS = dict.fromkeys(("prot", "flags", "pmu_type"), range(1 << 32)) | dict.fromkeys(
+    ("pid", "tid", "ppid", "ptid", "cpu", "returncode"), range(-(1 << 31), 1 << 31)
+)
+_NOT_BYTES = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # surrogates that os.fsdecode never gives
 
 
 def damaged(path: Path, fault: str) -> SessionError:
@@ -92,7 +98,7 @@ def check_name(name: str, source: Path) -> str:
 
 
 def rows(cls: type[Row], entries: object, source: Path) -> list[Row]:
-    """A JSON list of objects as named tuples. Types are checked, and unknown keys ignored."""
+    """A JSON list of objects as named tuples. Values are checked, and unknown keys ignored."""
     if not isinstance(entries, list) or not set(map(type, entries)) <= {dict}:
         raise damaged(source, f"a list of {cls.__name__.strip('_')} objects is something else")
     columns = []
@@ -100,22 +106,25 @@ def rows(cls: type[Row], entries: object, source: Path) -> list[Row]:
         expected = str(getattr(annotation, "__forward_arg__", annotation))
         default = cls._field_defaults.get(field)  # type: ignore[attr-defined]
         column = [entry.get(field, default) for entry in entries]
-        if not _all_are(column, expected):
-            wrong = next(value for value in column if not _all_are([value], expected))
-            raise damaged(source, f"`{field}` is {json.dumps(wrong)[:40]}, not {expected}")
+        limits = _LIMITS.get(field, range(1 << 64))
+        if not _all_are(column, expected, limits):
+            wrong = next(value for value in column if not _all_are([value], expected, limits))
+            raise damaged(source, f"`{field}` ({expected}) cannot be {json.dumps(wrong)[:40]}")
         columns.append(column)
     return [tuple.__new__(cls, values) for values in zip(*columns, strict=True)]
 
 
-def _all_are(values: list[Any], annotation: str) -> bool:
+def _all_are(values: list[Any], annotation: str, limits: range) -> bool:
     allowed = set()
     for name in annotation.split(" | "):
         if name.startswith("list["):
             items = [item for value in values if type(value) is list for item in value]
-            if name != "list[object]" and not _all_are(items, name[5:-1]):
+            if name != "list[object]" and not _all_are(items, name[5:-1], limits):
                 return False
         allowed.add(_JSON_TYPES.get(name, list))
     if not set(map(type, values)) <= allowed:
         return False
-    numbers = [value for value in values if type(value) is int] if int in allowed else []
-    return not numbers or (min(numbers) >= -(1 << 31) and max(numbers) < 1 << 64)
+    present = [value for value in values if value] if allowed & {int, str} else []
+    if str in allowed:
+        return all(text.isascii() or not _NOT_BYTES.search(text) for text in set(present))
+    return not present or (min(present) in limits and max(present) in limits)

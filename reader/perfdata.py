@@ -130,7 +130,11 @@ class PerfData:
             if self._source.was_cut and not self.cut:
                 self.cut = "its compressed form was cut"
         for part in self._parts():
-            with open_regular(part) as file:
+            try:
+                file = open_regular(part)
+            except OSError as error:
+                raise FormatError(f"cannot read {part}: {error.strerror}", remedy=DAMAGED) from None
+            with file:
                 walk = Walk(FileSource(file.fileno()), 0, None, wanted, keep)
                 yield from (frame for frame in walk if frame.type not in _PIPE_TYPES)
             if walk.cut and not self.cut:
@@ -206,7 +210,9 @@ class PerfData:
     def _not_perf_data(self, start: bytes) -> FormatError:
         remedy = "name the file that `perf record` wrote"
         what = f"not a perf.data: it starts with {start[:8]!r}, not {MAGIC!r}"
-        if MAGIC.startswith(start):
+        if isinstance(self._source, UnpackedSource) and self._source.was_cut and len(start) < 8:
+            what, remedy = "compressed, and cut before anything can be read", "copy all of it"
+        elif MAGIC.startswith(start):
             what = f"only {len(start)} bytes long" if start else "empty"
             remedy = "perf wrote nothing more: see what it printed, and record again"
         elif bytes(self._source.read(257, 5)) == b"ustar":

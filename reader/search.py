@@ -16,9 +16,11 @@ from ptcap.reader.elf import build_id_of, same_build
 from ptcap.reader.files import open_regular
 from ptcap.reader.records import INODE
 from ptcap.reader.source import FileSource
+from ptcap.units import format_size
 
 DELETED = " (deleted)"
 MAX_LINKS = 40
+MAX_IMAGE = 16 << 30
 
 
 class Wanted(NamedTuple):
@@ -78,7 +80,8 @@ class Search:
             names = [n for n in names if wanted.filename.endswith(DELETED) == n.endswith(DELETED)]
         if name.startswith("/"):
             if self.root:
-                yield from ((within(self.root, n), self.vouched) for n in names)
+                paths = (within(self.root, n) for n in names)
+                yield from ((path, self.vouched) for path in paths if path)
             if wanted.build_id or wanted.inode or not self.root:
                 yield from ((Path(n), False) for n in names)
         if build_id := wanted.build_id:
@@ -91,6 +94,9 @@ class Search:
     def _check(
         self, file: io.FileIO, wanted: Wanted, mapped_by: int | None, held: bool, vouched: bool
     ) -> Rejected | None:
+        status = os.fstat(file.fileno())
+        if status.st_size > MAX_IMAGE:
+            return Rejected(f"is larger than the limit of {format_size(MAX_IMAGE)}")
         if wanted.build_id:
             found = build_id_of(FileSource(file.fileno()))
             if same_build(found, wanted.build_id):
@@ -98,7 +104,6 @@ class Search:
             return Rejected(f"has build-id {found or 'none'}, not {wanted.build_id}", changed=True)
         if vouched:
             return None
-        status = os.fstat(file.fileno())
         local = self.ours or self.same_host
         unchecked = Rejected("cannot be checked, as the recording gives no build-id for it")
         if wanted.inode:
@@ -123,8 +128,8 @@ def spellings(build_id: str) -> list[str]:
     return [build_id, *shorter]
 
 
-def within(root: Path, name: str) -> Path:
-    """`name` as a process whose root directory is `root` would resolve it."""
+def within(root: Path, name: str) -> Path | None:
+    """`name` as a process whose root directory is `root` would resolve it. None for a loop."""
     done: list[str] = []
     todo, links = name.split("/")[::-1], 0
     while todo:
@@ -141,7 +146,7 @@ def within(root: Path, name: str) -> Path:
                 continue
             links += 1
             if links > MAX_LINKS:
-                return root / os.devnull.lstrip("/")
+                return None
             done = [] if target.startswith("/") else done[:-1]
             todo += target.split("/")[::-1]
     return root.joinpath(*done)

@@ -85,7 +85,7 @@ class Stream:
         manifest = self._directory.path / layout.MANIFEST
         segments = layout.rows(Segment, self._entry.segments, manifest)
         for segment in segments:
-            if not 0 <= segment.offset <= segment.new_offset <= segment.end <= self.size:
+            if not segment.offset <= segment.new_offset <= segment.end <= self.size:
                 raise layout.damaged(manifest, f"{segment} lies outside {self.file}")
         return segments
 
@@ -141,7 +141,7 @@ class Session:
         self.cpu = self._optional(Cpu, "cpu")
         self.config = self._rows(PtConfig, [manifest.get("config")])[0]
         self.clock = self._optional(Clock, "clock")
-        if self.clock and not (self.clock.mult > 0 and 0 <= self.clock.shift < 64):
+        if self.clock and not (self.clock.mult and self.clock.shift < 64):
             raise layout.damaged(self.path / layout.MANIFEST, f"{self.clock} cannot convert")
 
     def _rows(self, cls: type[Row], entries: object) -> list[Row]:
@@ -191,8 +191,6 @@ class Session:
         for name in {mapping.image for mapping in mappings} - {None}:
             image = self.path / layout.check_name(str(name), source)
             images[name] = image if os.path.isfile(image) else None
-        if any(min(m.addr, m.len, m.pgoff, m.time, m.image_offset) < 0 for m in mappings):
-            raise layout.damaged(source, "an address, a size or a time is negative")
         return [Mapping(*m[:-2], images[m.image], m.image_offset) for m in mappings]
 
     @cached_property

@@ -61,7 +61,7 @@ def pt_config(priv: bytes, attrs: Iterable[Attr]) -> PtConfig:
         ptwrite=bool(config & PTW),
         user=not attr.flags & EXCLUDE_USER,
         kernel=not attr.flags & EXCLUDE_KERNEL,
-        pmu_type=info.pmu_type,
+        pmu_type=attr.type,
         tsc_ctc_numerator=info.tsc_ctc_n,
         tsc_ctc_denominator=info.tsc_ctc_d,
         nominal_ratio=info.max_nonturbo_ratio,

@@ -150,10 +150,11 @@ def visible(layers: list[Mapping]) -> list[Mapping]:
         start = pieces.pop()[1] if pieces and pieces[-1][0] == index else at
         pieces.append((index, start, end))
         at = end
-    return [_part(layers[index], start, end) for index, start, end in pieces]
+    return [part_of(layers[index], start, end) for index, start, end in pieces]
 
 
-def _part(whole: Mapping, start: int, end: int) -> Mapping:
+def part_of(whole: Mapping, start: int, end: int) -> Mapping:
+    """The piece of a mapping between two of its addresses."""
     if (start, end) == (whole.addr, whole.end):
         return whole
     skipped = start - whole.addr

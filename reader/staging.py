@@ -91,7 +91,7 @@ class Staging:
                     ) from None
 
     def discard(self) -> None:
-        """Delete what was staged. It does nothing to a session that has its name."""
+        """Delete what was staged, unless `commit` has renamed it."""
         remove(self.path)
         self._remove_parents()
 
@@ -180,13 +180,14 @@ def copy_session(source: Path, output: Path, force: bool, link: bool) -> Path:
     """Copy a session. With `link`, its files are shared where the file system allows."""
     import shutil
 
+    from ptcap.reader.files import copy_regular
+
     def copy(old: str, new: str) -> None:
         layout.require_file(Path(old))
         if link:
             with contextlib.suppress(OSError):
                 return os.link(old, new)
-        shutil.copy(old, new)
-        return None
+        return copy_regular(old, new)
 
     layout.read_manifest(source)
     if source.resolve() in output.resolve().parents:

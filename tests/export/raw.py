@@ -92,10 +92,9 @@ def _switch(ours, stranger, out, cpu_wide):
 
 def libipt_on(trace, sections):
     """What libipt makes of a trace file, given (tsc, address, size, offset, path) of the code."""
-    libipt.require()
-    program = build(Path(libipt.__file__).with_name("libipt_flow.c"), "-O2", "-lipt")
+    session = recorded(preset="coverage")[0]  # any will do: only its CPU is used
+    command, _ = libipt.command("instructions", session, session.streams[0], trace)
     changes = b"".join(b"%d %d %d %d %b\n" % (*place, bytes(path)) for *place, path in sections)
-    command = [program, "instructions", trace, "0", "0", "0"]
     done = subprocess.run(command, input=changes, capture_output=True, check=True)
     assert not done.stderr
     return list(memoryview(done.stdout).cast("Q"))

@@ -4,6 +4,7 @@ import pytest
 
 import ptcap
 from ptcap.export import export
+from ptcap.reader.build import Origin, SavedCode, build_session
 from tests.export import raw
 from tests.reader.builder import PID, Builder, psb_block
 
@@ -40,3 +41,19 @@ def test_mappings_that_share_a_page_or_outrun_their_file(tmp_path):
 def test_a_recording_that_it_cannot_read_names_the_option(tmp_path):
     with pytest.raises(ptcap.SessionError, match=r"compressed returns.*--preset coverage"):
         export("libxdc", raw.recorded("rewrite")[0], tmp_path / "out")
+
+
+def test_memory_that_a_compiler_only_reserved_is_left_out(tmp_path):
+    (tmp_path / "images").mkdir()
+    with (tmp_path / "images/code").open("wb") as file:
+        file.seek(1 << 30)
+        file.write(b"\xc3")
+        file.truncate(1 << 36)
+    builder = Builder(config=1 << 11).mmap2(1 << 40, 1 << 36, "//anon").trace(psb_block(1))
+    (tmp_path / "perf.data").write_bytes(builder.file())
+    build_session(
+        tmp_path, Origin("perf", saved_code=[SavedCode(PID, 1 << 40, 1 << 36, None, "code")])
+    )
+    pages = pages_of(export("libxdc", tmp_path, tmp_path / "out").path / f"pid{PID}")
+    assert (1 << 40) + (1 << 30) in pages
+    assert len(pages) <= 512

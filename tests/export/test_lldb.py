@@ -65,6 +65,11 @@ def test_the_printed_command_shows_symbols(tmp_path):
     assert re.search(r"libc\.so\.6`\w*exit", text)
 
 
+def test_code_that_was_patched_in_place(tmp_path):
+    session, flows = raw.recorded("patch")
+    assert decoded(export("lldb", session, tmp_path / "out")) == flows
+
+
 def test_code_that_changed_is_pointed_out(tmp_path):
     exported = export("lldb", raw.recorded("rewrite")[0], tmp_path / "out")
     assert "different code at one address" in exported.notes[0]

@@ -15,7 +15,8 @@ def decoded(exported):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "preset"), [(["family"], None), (["rewrite"], None), ([], "coverage")]
+    ("arguments", "preset"),
+    [(["family"], None), (["rewrite"], None), (["patch"], None), ([], "coverage")],
 )
 def test_a_software_session(arguments, preset, tmp_path):
     session, flows = raw.recorded(*arguments, preset=preset)

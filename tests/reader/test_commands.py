@@ -122,3 +122,9 @@ def test_progress_shows_only_on_a_terminal(monkeypatch):
             update(1024, 4096)
             assert b"[######------------------]  25%  1 KiB of 4 KiB" in shown.read(999)
         assert shown.read(999) == b"\r\x1b[K"
+
+
+def test_only_a_known_backend_is_called_hardware(lossy):
+    manifest = lossy / "session.json"
+    manifest.write_text(manifest.read_text().replace('"backend": null', '"backend": "emulator"'))
+    assert "hardware" not in ptcap_command("info", lossy).stdout

@@ -35,6 +35,7 @@ def tarball():
         (b"PERFFILE" + bytes(100), "before Intel PT"),
         (b"\x7fELF" + bytes(100), "an ELF file"),
         (psb_block(1), "raw Intel PT"),
+        (gzip.compress(Builder().file())[:12], "compressed, and cut"),
         (tarball(), "a tar archive"),
         (gzip.compress(b"some text"), "starts with b'some tex'"),
         (Builder(aux_kind=2).trace(b"x").file(), "Intel BTS"),
@@ -147,7 +148,9 @@ def test_mapped_names_reach_nothing_but_regular_files(tmp_path):
     (root / "loop").symlink_to("loop")
     (root / "way-out").symlink_to("../secret")
     (tmp_path / "secret").write_text("not under the sysroot")
-    builder = Builder().trace(b"abc")
+    with (root / "huge").open("wb") as huge:
+        huge.truncate(17 << 30)
+    builder = Builder().trace(b"abc").mmap2(4096, 4096, "/huge")
     for name in (
         "/fifo",
         "/zero",

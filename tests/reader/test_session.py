@@ -7,11 +7,13 @@ import pickle
 import shutil
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ptcap
+from ptcap.reader.files import checksum_of, copy_regular
 from ptcap.reader.staging import Staging
 from ptcap.reader.verify import find_damage
 from tests.reader.builder import PID, Builder, traces
@@ -197,6 +199,8 @@ def use(path):
         ("maps.json", lambda m: m[0].update(image="../x.so")),
         ("maps.json", lambda m: m[0].update(len=-1)),
         ("maps.json", lambda m: m[0].update(addr=1 << 99)),
+        ("maps.json", lambda m: m[0].update(tid=1 << 31)),
+        ("tasks.json", lambda m: m[0].update(name="\ud800")),
         ("tasks.json", lambda m: m.append(3)),
     ],
 )
@@ -233,3 +237,17 @@ def test_loading_reads_nothing_but_session_json(session):
         (session.path / name).unlink()
     shutil.rmtree(session.path / "trace")
     assert ptcap.load(session.path).streams[0].size == 3
+
+
+@pytest.mark.parametrize("places", [[], [0], [1 << 20], [5, 3 << 20, (4 << 20) - 4]])
+def test_holes_are_summed_and_copied_as_zeros(places, tmp_path):
+    with (tmp_path / "sparse").open("wb") as file:
+        for place in places:
+            file.seek(place)
+            file.write(b"code")
+        file.truncate(4 << 20)
+    content = (tmp_path / "sparse").read_bytes()
+    assert checksum_of(tmp_path / "sparse") == (len(content), zlib.crc32(content))
+    copy_regular(tmp_path / "sparse", tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == content
+    assert (tmp_path / "copy").stat().st_blocks <= (tmp_path / "sparse").stat().st_blocks

@@ -67,8 +67,10 @@ def summary_lines(session: Session, *, everything: bool = False) -> list[str]:
 def backend_text(session: Session) -> str:
     if session.backend is None:
         return "none: extracted from a perf.data"
-    if session.backend != "software":
+    if session.backend in ("perf", "direct"):
         return f"{session.backend}: Intel PT hardware"
+    if session.backend != "software":
+        return f"{session.backend!r}, which this ptcap does not know"
     engine = f" ({session.engine})" if session.engine else ""
     reason = f": {session.backend_reason}" if session.backend_reason else ""
     return f"software{engine}, not Intel PT hardware{reason}"

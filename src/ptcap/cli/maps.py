@@ -26,6 +26,7 @@ def command(
     """List the mappings of a session, in the order they were made.
 
     With --pid, list what that process had mapped, inherited mappings included, by address.
+    Times in a software trace include the overhead of tracing.
 
     \b
     Examples:

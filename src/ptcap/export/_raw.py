@@ -9,12 +9,15 @@ from typing import BinaryIO
 from ptcap.errors import SessionError
 from ptcap.export._base import Request
 from ptcap.reader import layout
-from ptcap.reader.files import blocks_of, open_regular
+from ptcap.reader.files import blocks_of, copy_regular, data_in, open_regular
+from ptcap.reader.images import GENERATED
 from ptcap.reader.model import KERNEL_PID, Mapping
 from ptcap.reader.session import Session, Stream
-from ptcap.reader.spaces import visible
+from ptcap.reader.spaces import part_of, visible
 from ptcap.reader.staging import plain_name
 from ptcap.text import plural
+
+LARGE = 1 << 20
 
 
 def traced_pids(session: Session) -> set[int]:
@@ -62,8 +65,8 @@ def read_part(path: Path, part: range) -> Iterator[bytes]:
 
 
 def copy_file(source: Path, copy: Path) -> None:
-    with copy.open("xb") as file:
-        file.writelines(read_part(source, range(layout.require_file(source))))
+    layout.require_file(source)
+    copy_regular(source, copy)
 
 
 def write_piece(stream: Stream, piece: list[range], file: BinaryIO) -> None:
@@ -103,7 +106,22 @@ def flattened(request: Request, pid: int) -> list[Mapping]:
             f"process {pid} had different code at one address at different times; only the last "
             "is exported, and what ran before may decode wrongly"
         )
-    return [mapping for mapping in newest if mapping.image]
+    return [part for mapping in newest for part in _saved_parts(mapping)]
+
+
+def _saved_parts(mapping: Mapping) -> Iterator[Mapping]:
+    """A compiler reserves far more than it fills, and the rest is holes in the image."""
+    if not mapping.image:
+        return
+    if mapping.len <= LARGE or not GENERATED.match(mapping.filename):
+        yield mapping
+        return
+    shift = mapping.addr - mapping.image_offset
+    with open_regular(mapping.image) as file:
+        for part in data_in(file.fileno()):
+            start, end = max(mapping.addr, part.start + shift), min(mapping.end, part.stop + shift)
+            if start < end:
+                yield part_of(mapping, start, end)
 
 
 def _origins(mappings: list[Mapping]) -> set[tuple[Path | None, int]]:

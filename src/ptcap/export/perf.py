@@ -98,6 +98,8 @@ def _history(request: Request, pids: Collection[int]) -> Iterator[Timed]:
         if stream.pid and stream.tid and stream.tid not in named:
             yield 0, writer.comm(writer.SampleId(stream.pid, stream.tid), b":%d" % stream.tid)
     timed = _raw.is_timed(session)
+    for pid in () if timed else pids:
+        _raw.flattened(request, pid)  # for its note: perf then sees only the last mappings
     for entry in _records.history(session, pids):
         if isinstance(entry, Mapping):
             yield entry.time, tree.mmap(entry)

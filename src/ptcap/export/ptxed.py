@@ -76,7 +76,7 @@ def _options(request: Request, timed: bool) -> list[str]:
         options.append("--pevent:kernel-start 0xffff800000000000")
     if (session.path / layout.KCORE).is_file():
         _raw.copy_file(session.path / layout.KCORE, request.path / "kcore")
-        request.notes.append("for the kernel's code, give ptxed --pevent:kcore kcore")
+        options.append("--pevent:kcore kcore")
     return options
 
 

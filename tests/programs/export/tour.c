@@ -1,5 +1,6 @@
 /* Runs code from everywhere that an export must carry: itself, libc, the vdso, and memory that it
- * writes. An argument adds a thread and a child process, or rewrites the generated code. */
+ * writes. An argument adds a thread and a child process, rewrites the generated code, or patches
+ * the program's own. */
 
 #include <pthread.h>
 #include <string.h>
@@ -29,6 +30,10 @@ __attribute__((noinline)) static void *read_clock(void *unused)
     return unused;
 }
 
+/* It has a page to itself, so that nothing else runs there before it is patched. */
+__asm__(".pushsection .text; .balign 4096; patched: ud2; .balign 4096; .popsection");
+extern char patched[];
+
 int main(int argc, char **argv)
 {
     void *page = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -38,6 +43,8 @@ int main(int argc, char **argv)
         return 1;
     if (argc > 1 && !strcmp(argv[1], "rewrite"))
         return generate_and_call(page, seven, sizeof seven) != 7;
+    if (argc > 1 && !strcmp(argv[1], "patch"))
+        return generate_and_call(patched, count_to_five, sizeof count_to_five) != 5;
     if (argc > 1 && !strcmp(argv[1], "family")) {
         pthread_t thread;
 
