@@ -89,8 +89,11 @@ def _fill(
 
         ids = {m.build_id for _, m, _ in recording.mapped} | set(recording.build_ids.values())
         unpack_archive(Path(archive), {s for i in ids if i for s in spellings(i)}, unpacked)
+    host = os.uname()
+    same_host = data.features.hostname == host.nodename
     search = Search(
-        same_host=data.features.hostname == os.uname().nodename,
+        same_host=same_host,
+        same_kernel=same_host and data.features.kernel_release == host.release,
         root=None if sysroot is None else Path(sysroot),
         vouched=sysroot is not None,
         caches=[unpacked, build_id_cache()],

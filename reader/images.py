@@ -174,7 +174,8 @@ class Images:
 
     def _vdso(self, mapping: Mapping) -> _Image | Rejected | None:
         """This machine's vdso, if it is the one that was mapped."""
-        code = own_vdso() if self._search.ours or mapping.build_id else b""
+        local = self._search.ours or self._search.same_kernel
+        code = own_vdso() if local or mapping.build_id else b""
         if len(code) != mapping.len or mapping.addr < 1 << 32:
             return None
         build_id = build_id_of(Source(memoryview(code)))

@@ -44,6 +44,7 @@ class Search:
 
     ours: bool = False  # ptcap made the recording, here and just now
     same_host: bool = False
+    same_kernel: bool = False  # on the same host
     root: Path | None = None
     vouched: bool = False  # the user says that `root` has the recording machine's files
     open_files: Mapping[str, int] = field(default_factory=dict)

@@ -16,7 +16,18 @@ from ptcap.reader.elf import build_id_of
 from ptcap.reader.search import own_vdso
 from ptcap.reader.source import Source
 from ptcap.reader.verify import find_damage
-from tests.reader.builder import PID, Builder, kinds, noise, padded, pair, record, traces, words
+from tests.reader.builder import (
+    PID,
+    Builder,
+    kinds,
+    noise,
+    padded,
+    pair,
+    record,
+    string,
+    traces,
+    words,
+)
 from tests.support import build, missing, tool
 
 BUILD_ID = bytes(range(1, 21))
@@ -42,12 +53,6 @@ def mapping(name, **identity):
 def image(session):
     (only,) = session.mappings
     return only.image and only.image.read_bytes()
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("PERF_BUILDID_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
 
 
 @pytest.fixture
@@ -188,11 +193,14 @@ def test_saved_code_is_matched_by_time_or_by_range(built, tmp_path):
     assert kinds(session) == ["missing-image"]
 
 
-def test_our_vdso_serves_only_our_recordings_or_its_build_id(built):
+def test_our_vdso_serves_only_this_kernel_or_its_build_id(built):
     vdso = own_vdso()
     builder = Builder().trace(b"x").mmap2(HIGH, len(vdso), "[vdso]")
     assert image(built(builder)) == vdso
+    builder.features[3] = string(os.uname().nodename.encode())
     assert image(ptcap.extract(builder.file())) is None
+    builder.features[4] = string(os.uname().release.encode())
+    assert image(ptcap.extract(builder.pipe())) == vdso
     assert image(built(Builder().trace(b"x").mmap2(0xF7F00000, len(vdso), "[vdso]"), "32")) is None
     build_id = bytes.fromhex(build_id_of(Source(memoryview(vdso))))
     builder = Builder().trace(b"x").mmap2(HIGH, len(vdso), "[vdso]", build_id=build_id)
