@@ -143,6 +143,13 @@ def resolve_trigger(spec: str, scope: Scope) -> list[Place]:
     return [place._replace(size=1) for place in _by_name(what, file, scope)]
 
 
+def filter_text(places: Sequence[Place]) -> str | None:
+    """Filters as perf and the kernel spell them, if their paths allow it."""
+    if any(separator in place.path for place in places for separator in " ,\n"):
+        return None
+    return ",".join(f"filter {p.offset:#x}/{p.size:#x}@{p.path}" for p in places)
+
+
 def resolve_filter(spec: str, scope: Scope) -> list[Place]:
     """The code that `spec` names, all in one file. Raises UsageError if there is none."""
     what, file = _split(spec, scope)

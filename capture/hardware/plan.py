@@ -66,9 +66,11 @@ class Plan:
     @property
     def filter_text(self) -> str | None:
         """The filters as perf and the kernel spell them, if their paths allow it."""
-        if any(separator in place.path for place in self.filters for separator in " ,\n"):
-            return None
-        return ",".join(f"filter {p.offset:#x}/{p.size:#x}@{p.path}" for p in self.filters)
+        if not self.filters:
+            return ""
+        from ptcap.capture.places import filter_text
+
+        return filter_text(self.filters)
 
     def demand(self, *, busy: int, idle: int, reserved: int) -> buffers.Demand:
         last, size = self.options.last, self.options.buffer_size

@@ -20,6 +20,7 @@ from ptcap.errors import NoTraceError, UnavailableError, UsageError
 from ptcap.reader.problems import Problem
 from ptcap.units import format_size
 
+_LONGEST_FILTER = 60_000  # bytes, since a record's size has 16 bits
 _ON_HARDWARE = "leave it out, or record on a machine with Intel PT"
 
 
@@ -78,7 +79,8 @@ class SoftwareRecording:
         self._job = job
         self._watch = _watchlist(job)
         timed, compress_returns = _settings(job.options)
-        self._output = Output(job, timed=timed, compress_returns=compress_returns)
+        filters = _filter_text(self._watch)
+        self._output = Output(job, timed=timed, compress_returns=compress_returns, filters=filters)
         self._tracer: Tracer | None = None
         self._triggered = False
         # A trap is answered soonest on the CPU that it has just left idle.
@@ -172,6 +174,16 @@ def _settings(options: Options) -> tuple[bool, bool]:
             )
         terms[name] = value
     return bool(terms["tsc"]), not terms["noretcomp"]
+
+
+def _filter_text(watch: Watchlist) -> str:
+    """For the recording's settings. Empty where perf could not read it back."""
+    if not watch.filters or not all(place.path for place in watch.filters):
+        return ""
+    from ptcap.capture.places import filter_text
+
+    text = filter_text(watch.filters) or ""
+    return text if len(os.fsencode(text)) <= _LONGEST_FILTER else ""
 
 
 def _watchlist(job: Job) -> Watchlist:

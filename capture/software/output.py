@@ -28,7 +28,7 @@ _BACKLOG = 64  # tasks that may wait for the thread before the tracer waits too
 class Output:
     """Takes logs and side-band events from the tracer, in order."""
 
-    def __init__(self, job: Job, *, timed: bool, compress_returns: bool) -> None:
+    def __init__(self, job: Job, *, timed: bool, compress_returns: bool, filters: str) -> None:
         self.paths = Paths()
         self.error: Exception | None = None  # why nothing more is being written
         self.code_replaced = False  # whether an address has held two versions of code
@@ -45,7 +45,11 @@ class Output:
         self._thread.start()
         conversion, snapshot = self._clock.conversion, bool(job.options.last)
         self._write(writer.time_conv(*conversion))
-        self._write(writer.auxtrace_info(pmu_type=_PMU_TYPE, clock=conversion, snapshot=snapshot))
+        self._write(
+            writer.auxtrace_info(
+                pmu_type=_PMU_TYPE, clock=conversion, snapshot=snapshot, filter=os.fsencode(filters)
+            )
+        )
 
     @property
     def size(self) -> int:
