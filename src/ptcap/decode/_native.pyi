@@ -128,6 +128,7 @@ def find_cut(data: Buffer, errata: int, has_branches: bool, /) -> tuple[int, int
 
 def sift_calls(
     log: Buffer,
+    function: int,
     by_time: bool,
     least: int,
     least_wait: int,

@@ -147,9 +147,10 @@ class _Pass:
     def _follow(self, track: _Track, part: Slice, follower: Follower, ran: int) -> None:
         timeline, names, log = self.timeline, self.timeline.names, memoryview(part.log)
         while log:
+            running = track.functions[-1] if track.functions else 0
             sizes = self._least, self._least_wait, self._window(ran + track.waited)
             kept, taken = native.sift_calls(
-                log, timeline.by_time, *sizes, self._limits, self.counts
+                log, running, timeline.by_time, *sizes, self._limits, self.counts
             )
             log = log[taken:]
             for record in RECORD.iter_unpack(kept):

@@ -29,8 +29,6 @@ def require_branches(session: Session) -> None:
 def require_instructions(session: Session, found: bool) -> None:
     if not found:
         remedy = "`ptcap report` says what is missing"
-        if session.config.filter:
-            remedy = "record without --filter, or with one for code that runs"
         raise SessionError(f"{session.path} has no instructions that decode", remedy=remedy)
 
 

@@ -58,7 +58,9 @@ class _Drawing:
         self.calls = 0
         self._writer = TraceWriter(file)
         self._names = {thread.tid: printable(thread.name or "") for thread in session.threads}
-        self._unrelated = {thread.pid for thread in session.threads} - traced_pids(session)
+        # Around a switch, estimated times can give a moment of the trace to any other process.
+        known = traced_pids(session) | {mapping.pid for mapping in session.mappings}
+        self._unrelated = {thread.pid for thread in session.threads} - known
         self._tracks: dict[Thread, int] = {}
         self._pids: set[int] = set()
         self._beginning = lru_cache(REMEMBERED_EVENTS)(self._new_beginning)

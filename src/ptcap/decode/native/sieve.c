@@ -7,15 +7,15 @@
 
 typedef struct {
     size_t index; /* of its CALL among the kept records */
-    uint64_t start, return_address;
+    uint64_t start, return_address, caller;
 } Call;
 
 typedef struct {
     int by_time;
     unsigned long long least, least_wait, first, last;
+    unsigned long long function; /* the one that is running */
     Py_buffer limits, counts;
     Buffer kept, open;
-    uint64_t function;
 } Sieve;
 
 static uint64_t position(const Sieve *sieve, const Record *record)
@@ -30,9 +30,10 @@ static void keep(Sieve *sieve, Record record)
     *(Record *)buffer_add(&sieve->kept, sizeof record) = record;
 }
 
-static void open_call(Sieve *sieve, Record call)
+static void open_call(Sieve *sieve, Record call, uint64_t caller)
 {
-    APPEND(&sieve->open, Call, LENGTH(&sieve->kept, Record), position(sieve, &call), call.other);
+    APPEND(&sieve->open, Call, LENGTH(&sieve->kept, Record), position(sieve, &call), call.other,
+           caller);
     keep(sieve, call);
 }
 
@@ -55,6 +56,7 @@ static void close_call(Sieve *sieve, Call call, Record end)
     if (call.index + 1 < LENGTH(&sieve->kept, Record) || (inside && length >= sieve->least)) {
         end.kind = RECORD_RETURN;
         end.address = call.return_address;
+        end.subject = call.caller;
         keep(sieve, end);
         return;
     }
@@ -82,15 +84,16 @@ static size_t sift(Sieve *sieve, const Record *log, size_t length)
         size_t depth = LENGTH(&sieve->open, Call);
         Call top = depth ? ITEMS(&sieve->open, Call)[depth - 1] : (Call){0};
 
-        if (record.kind == RECORD_CALL) {
-            open_call(sieve, record);
-        } else if (depth && record.kind == RECORD_RETURN && record.address == top.return_address) {
+        if (record.kind == RECORD_CALL && sieve->function) {
+            open_call(sieve, record, sieve->function);
+        } else if (depth && record.kind == RECORD_RETURN && record.address == top.return_address &&
+                   record.subject == top.caller) {
             close_call(sieve, top, record);
         } else if (depth && record.kind == RECORD_JUMP && record.detail == BLOCK_ENTRY) {
             close_call(sieve, top, record);
             record.kind = RECORD_CALL;
             record.other = top.return_address;
-            open_call(sieve, record);
+            open_call(sieve, record, top.caller);
         } else if (record.kind == RECORD_SUSPEND && index + 1 < length &&
                    is_brief_pause(sieve, &record, &log[index + 1])) {
             index++;
@@ -101,7 +104,7 @@ static size_t sift(Sieve *sieve, const Record *log, size_t length)
             if (record.kind == RECORD_RESUME)
                 return index + 1;
         }
-        sieve->function = record.subject;
+        sieve->function = record.kind < RECORD_SUSPEND ? record.subject : 0;
     }
     return length;
 }
@@ -112,9 +115,9 @@ static PyObject *sift_calls(PyObject *Py_UNUSED(module), PyObject *arguments)
     PyObject *result = NULL;
     Py_buffer log;
 
-    if (!PyArg_ParseTuple(arguments, "y*pKK(KK)y*w*", &log, &sieve.by_time, &sieve.least,
-                          &sieve.least_wait, &sieve.first, &sieve.last, &sieve.limits,
-                          &sieve.counts))
+    if (!PyArg_ParseTuple(arguments, "y*KpKK(KK)y*w*", &log, &sieve.function, &sieve.by_time,
+                          &sieve.least, &sieve.least_wait, &sieve.first, &sieve.last,
+                          &sieve.limits, &sieve.counts))
         return NULL;
     if (sieve.counts.len < (Py_ssize_t)sizeof(uint64_t) || sieve.counts.len != sieve.limits.len) {
         PyErr_SetString(PyExc_ValueError, "each limit needs one count");
