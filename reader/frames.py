@@ -260,12 +260,15 @@ class Walk:
             self.cut = "its compressed data ends inside a record"
 
     def _fill(self) -> bool:
-        size = self._step if self._end is None else min(self._step, self._end - self.position)
-        data = self._source.read(self.position, size)
+        before = self.position
+        end = before + self._step if self._end is None else min(before + self._step, self._end)
+        if self._source.size is not None:  # reading a record's start again saves joining it on
+            self.position -= len(self._window.take(len(self._window)))
+        data = self._source.read(self.position, end - self.position)
         self._window.add(data)
         self.position += len(data)
         self._step = min(self._step * 2, BLOCK)
-        return bool(data)
+        return self.position > before
 
     def _with_payload(self, frame: Frame) -> Iterator[Frame]:
         (size,) = frame.unpack(_PAYLOADS[frame.type])

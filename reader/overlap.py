@@ -12,6 +12,8 @@ from collections.abc import Iterator
 PSB = b"\x02\x82" * 8
 MAX_PADDING = 7
 TSC_SIZE = 8
+TSC_RANGE = 1 << 56
+MAX_COMPARISONS = 64  # of each byte; only a made-up trace needs more
 
 # The packets that can come between a PSB and its TSC packet, and then that packet.
 _UP_TO_TSC = re.compile(
@@ -29,70 +31,86 @@ _UP_TO_TSC = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
-Trace = bytes | mmap.mmap
 
+class Overlaps:
+    """Takes the windows of one stream in order, each a range of `trace`."""
 
-def find_new(trace: Trace, old: range, new: range, have_tsc: bool) -> tuple[int, bool]:
-    """Where the bytes in `new` that are not in `old` start, and whether they follow on from it."""
-    start = trace.find(PSB, new.start, new.stop)
-    if start < 0:
+    def __init__(self, trace: mmap.mmap, have_tsc: bool) -> None:
+        self._trace = trace
+        self._have_tsc = have_tsc
+        self._old = range(0)  # the last window that had anything new
+        self._old_tsc: tuple[int, int] | None = None
+        self._allowance = 0
+
+    def find_new(self, window: range) -> tuple[int, bool]:
+        """Where its new bytes start, and whether they follow on from those before."""
+        start, continues = window.start, False
+        if self._old:
+            new = range(next(self._psbs(window), window.stop), window.stop)
+            self._allowance = MAX_COMPARISONS * len(new)
+            start, continues = self._by_time(new) if self._have_tsc else self._by_content(new)
+        if start < window.stop:
+            self._old = window
+            self._old_tsc = self._last_tsc(window) if self._have_tsc else None
+        return start, continues
+
+    def _psbs(self, within: range) -> Iterator[int]:
+        at = self._trace.find(PSB, within.start, within.stop)
+        while at >= 0:
+            yield at
+            at = self._trace.find(PSB, at + len(PSB), within.stop)
+
+    def _tsc_after(self, psb: int, end: int) -> tuple[int, int] | None:
+        """The value and the offset of the TSC packet in the PSB+ at `psb`."""
+        match = _UP_TO_TSC.match(self._trace, psb + len(PSB), end)
+        return (int.from_bytes(match[1], "little"), match.end() - TSC_SIZE) if match else None
+
+    def _last_tsc(self, window: range) -> tuple[int, int] | None:
+        psb = window.stop
+        for _ in range(2):  # the last PSB+ may be cut short
+            psb = self._trace.rfind(PSB, window.start, psb)
+            if psb < 0:
+                break
+            if found := self._tsc_after(psb, window.stop):
+                return found
+        return None
+
+    def _by_time(self, new: range) -> tuple[int, bool]:
+        if not self._old_tsc:
+            return new.start, False
+        old_tsc, old_at = self._old_tsc
+        for psb in self._psbs(new):
+            if found := self._tsc_after(psb, new.stop):
+                tsc, at = found
+                if tsc == old_tsc and (shared := self._shared(old_at, at, new.stop)):
+                    return at + shared, True
+                if 0 < (tsc - old_tsc) % TSC_RANGE < TSC_RANGE // 2:
+                    return psb, False
         return new.stop, False
-    new = range(start, new.stop)
-    return _by_time(trace, old, new) if have_tsc else _by_content(trace, old, new)
 
-
-def _psbs(trace: Trace, within: range) -> Iterator[int]:
-    at = trace.find(PSB, within.start, within.stop)
-    while at >= 0:
-        yield at
-        at = trace.find(PSB, at + len(PSB), within.stop)
-
-
-def _tsc_after(trace: Trace, psb: int, end: int) -> tuple[int, int] | None:
-    """The value and the offset of the TSC packet in the PSB+ at `psb`."""
-    match = _UP_TO_TSC.match(trace, psb + len(PSB), end)
-    return (int.from_bytes(match[1], "little"), match.end() - TSC_SIZE) if match else None
-
-
-def _by_time(trace: Trace, old: range, new: range) -> tuple[int, bool]:
-    last = trace.rfind(PSB, old.start, old.stop)
-    found = _tsc_after(trace, last, old.stop) if last >= 0 else None
-    if last >= 0 and not found:  # the last PSB+ is cut short
-        last = trace.rfind(PSB, old.start, last)
-        found = _tsc_after(trace, last, old.stop) if last >= 0 else None
-    if not found:
+    def _by_content(self, new: range) -> tuple[int, bool]:
+        earliest = max(self._old.start, self._old.stop - len(new) - MAX_PADDING)
+        for psb in self._psbs(range(earliest, self._old.stop)):
+            if shared := self._shared(psb, new.start, new.stop):
+                return new.start + shared, True
         return new.start, False
-    old_tsc, old_at = found
-    for psb in _psbs(trace, new):
-        if found := _tsc_after(trace, psb, new.stop):
-            tsc, at = found
-            if tsc == old_tsc and (shared := _shared(trace, old_at, old.stop, at, new.stop)):
-                return at + shared, True
-            if 0 < (tsc - old_tsc) % (1 << 56) < 1 << 55:
-                return psb, False
-    return new.stop, False
 
-
-def _by_content(trace: Trace, old: range, new: range) -> tuple[int, bool]:
-    earliest = max(old.start, old.stop - len(new) - MAX_PADDING)
-    for psb in _psbs(trace, range(earliest, old.stop)):
-        if shared := _shared(trace, psb, old.stop, new.start, new.stop):
-            return new.start + shared, True
-    return new.start, False
-
-
-def _shared(trace: Trace, old: int, old_end: int, new: int, new_end: int) -> int:
-    """The length of the old bytes, less their padding, if the new ones start with them; or 0."""
-    tail = trace[max(old, old_end - MAX_PADDING) : old_end]
-    size = old_end - old - (len(tail) - len(tail.rstrip(b"\0")))
-    if new + size > new_end:
-        return 0
-    done, step = 0, 64  # most candidates differ early
-    while done < size:
-        upto = min(size, done + step)
-        if trace[old + done : old + upto] != trace[new + done : new + upto]:
+    def _shared(self, old: int, new: int, new_end: int) -> int:
+        """How many bytes there are from `old` on, less padding, if they are at `new` too; or 0."""
+        trace, old_end = self._trace, self._old.stop
+        tail = trace[max(old, old_end - MAX_PADDING) : old_end]
+        size = old_end - old - (len(tail) - len(tail.rstrip(b"\0")))
+        if new + size > new_end:
             return 0
-        done, step = upto, min(step * 4, 1 << 20)
-    while old + size < old_end and new + size < new_end and not trace[new + size]:
-        size += 1
-    return size
+        # A loop repeats itself, so the ends differ sooner than the starts do.
+        end, step = size, 64
+        while end:
+            start = max(0, end - step)
+            self._allowance -= end - start
+            same = trace[old + start : old + end] == trace[new + start : new + end]
+            if not same or (start and self._allowance < 0):
+                return 0
+            end, step = start, min(step * 4, 1 << 20)
+        while old + size < old_end and new + size < new_end and not trace[new + size]:
+            size += 1
+        return size

@@ -234,7 +234,7 @@ class StreamWriter:
         return ordered
 
     def _trim_windows(self, spans: list[tuple[_Run, int]], facts: Facts) -> None:
-        from ptcap.reader.overlap import find_new
+        from ptcap.reader.overlap import Overlaps
 
         if not self.file.size:
             return
@@ -242,18 +242,14 @@ class StreamWriter:
             open_regular(self.file.path) as file,
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as trace,
         ):
-            old, released = None, 0
+            overlaps, released = Overlaps(trace, facts.have_tsc), 0
             for run, size in spans:
                 window = range(run.offset, run.offset + size)
-                new, joins = run.offset, False
-                if old and facts.overlaps:
-                    new, joins = find_new(trace, old, window, facts.have_tsc)
+                new, joins = overlaps.find_new(window) if facts.overlaps else (run.offset, False)
                 if size:
                     self.segments.append(
                         Segment(run.offset, size, run.kind, run.reference, new, joins)
                     )
-                if new < window.stop:
-                    old = window
                 if window.stop - released > 16 * BLOCK:
                     trace.madvise(mmap.MADV_DONTNEED)
                     released = window.stop

@@ -216,6 +216,12 @@ class TestOverlap:
         assert [s.end - s.new_offset for s in stream.segments] == [800, 0, 0, 400]
 
 
+def test_windows_that_nearly_match_everywhere_take_no_quadratic_time():
+    half = PSB * 100_000
+    second = snapshots(half + bytes(16) + half, half + half + half, config=0).segments[1]
+    assert second.offset <= second.new_offset <= second.offset + len(half)
+
+
 def test_samples_and_snapshots_are_put_in_time_order():
     early, middle, late = (psb_block(tsc) for tsc in (10, 20, 30))
     builder = Builder().sampled().auxtrace(middle, 0, reference=25)
