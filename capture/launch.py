@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import functools
 import os
 import resource
 import shutil
 import signal
 import socket
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
 
 from ptcap.errors import LaunchError
+
+_SIGNALS = frozenset(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 
 
 class Command(NamedTuple):
@@ -35,14 +39,15 @@ class Launch:
     def __init__(self, command: Command) -> None:
         self._command = command
         self._socket, theirs = socket.socketpair()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        _set_mask(_SIGNALS)
         try:
             self.pid = os.fork()
             if not self.pid:
                 self._socket.close()
                 _become(command, theirs.fileno())
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _set_mask(mask)
             theirs.close()
 
     def proceed(self) -> None:
@@ -78,17 +83,31 @@ def _become(command: Command, channel: int) -> NoReturn:
         os.chdir(command.cwd)
         os.umask(command.umask)
         resource.setrlimit(resource.RLIMIT_NOFILE, command.open_file_limit)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            ignored = number in command.ignored_signals
-            signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
+        for number in _SIGNALS:
+            _libc().signal(number, number in command.ignored_signals)  # SIG_IGN is 1, SIG_DFL 0
         if command.process_group:
             os.setpgid(0, command.process_group)
-        signal.pthread_sigmask(signal.SIG_SETMASK, command.blocked_signals)
+        _set_mask(command.blocked_signals)
         _exec(command)
     except OSError as error:
         os.write(channel, str(error.errno).encode())
     finally:
         os._exit(127)
+
+
+@functools.cache
+def _libc() -> Any:
+    """The signal module makes an enum of each number that it returns, which costs a launch 2 ms."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    libc.signal.argtypes = (ctypes.c_int, ctypes.c_void_p)
+    return libc
+
+
+def _set_mask(blocked: Iterable[int]) -> None:
+    mask = sum(1 << number - 1 for number in blocked).to_bytes(128, "little")
+    _libc().pthread_sigmask(int(signal.SIG_SETMASK), mask, None)
 
 
 def _install(descriptors: dict[int, int], floor: int) -> None:
