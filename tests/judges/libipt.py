@@ -16,13 +16,23 @@ def require():
 
 def instructions(session, *, overflows=False):
     """{tid: the address of each instruction}. An error fails, and by default an overflow."""
+    return _words("instructions", session, overflows)
+
+
+def ptwrites(session):
+    """{tid: the value, the address and the TSC of each PTWRITE}."""
+    found = _words("ptwrites", session, overflows=True)
+    return {tid: list(zip(*[iter(words)] * 3, strict=True)) for tid, words in found.items()}
+
+
+def _words(what, session, overflows):
     flows = {}
     for stream in session.streams:
         for run in _unbroken_runs(stream):
             with tempfile.NamedTemporaryFile() as trace:
                 trace.write(run)
                 trace.flush()
-                arguments, changes = command("instructions", session, stream, trace.name)
+                arguments, changes = command(what, session, stream, trace.name)
                 done = subprocess.run(arguments, input=changes, capture_output=True, check=False)
             assert not done.returncode, f"{stream.file}: {done.stderr.decode()}"
             assert overflows or not done.stderr, f"{stream.file}: {done.stderr.decode()}"
@@ -32,12 +42,15 @@ def instructions(session, *, overflows=False):
 
 
 def command(decoder, session, stream, trace):
-    """The arguments and the input that run libipt's `instructions` or `blocks` decoder."""
+    """The arguments and the input that run libipt_flow.c."""
     require()
     assert stream.tid is not None, "this judge cannot split a per-CPU stream into threads"
     program = build(Path(__file__).with_name("libipt_flow.c"), "-O2", "-lipt")
     cpu = session.cpu[1:] if session.cpu and session.cpu.vendor == "GenuineIntel" else (0, 0, 0)
-    return [program, decoder, trace, *map(str, cpu)], b"".join(_changes(session, stream))
+    config = session.config
+    clock = config.mtc_period, config.tsc_ctc_numerator, config.tsc_ctc_denominator
+    settings = map(str, (*cpu, *clock, config.nominal_ratio))
+    return [program, decoder, trace, *settings], b"".join(_changes(session, stream))
 
 
 def _changes(session, stream):

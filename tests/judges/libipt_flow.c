@@ -1,10 +1,12 @@
 /* Decodes one stream with libipt, applying mappings by the time of each event.
  *
- *   libipt_flow instructions|blocks TRACE FAMILY MODEL STEPPING < CHANGES > RESULT
+ *   libipt_flow instructions|blocks|ptwrites TRACE FAMILY MODEL STEPPING
+ *               MTC_PERIOD TSC_CTC_NUMERATOR TSC_CTC_DENOMINATOR NOMINAL_RATIO < CHANGES > RESULT
  *
  * CHANGES has a line "TSC ADDRESS SIZE OFFSET PATH" for each mapping, where size 0 empties the
- * address space. RESULT is the address of each instruction, or with `blocks` only their number,
- * as 64-bit words. Each overflow is a line on standard error; an error is one too, and exits 1.
+ * address space. RESULT is the address of each instruction, with `blocks` only their number, and
+ * with `ptwrites` the value, address and TSC of each PTWRITE, all as 64-bit words. Each overflow
+ * is a line on standard error; an error is one too, and exits 1.
  */
 #include <fcntl.h>
 #include <intel-pt.h>
@@ -17,6 +19,7 @@
 
 static struct pt_image *image;
 static struct pt_image_section_cache *sections;
+static int wants_ptwrites;
 
 static void fail(const char *what, int status, uint64_t offset, uint64_t ip)
 {
@@ -51,6 +54,14 @@ static void note(const struct pt_event *event)
     apply_changes(event->has_tsc ? event->tsc : 0);
 }
 
+static void list_ptwrite(struct pt_insn_decoder *decoder, const struct pt_event *event)
+{
+    uint64_t words[3] = {event->variant.ptwrite.payload, event->variant.ptwrite.ip};
+
+    pt_insn_time(decoder, &words[2], NULL, NULL); /* the event itself has no time */
+    fwrite(words, sizeof words, 1, stdout);
+}
+
 static void list_instructions(const struct pt_config *config)
 {
     struct pt_insn_decoder *decoder = pt_insn_alloc_decoder(config);
@@ -62,10 +73,13 @@ static void list_instructions(const struct pt_config *config)
     int status = pt_insn_sync_forward(decoder);
     while (status >= 0 && (status & pts_event_pending || !(status & pts_eos))) {
         if (!(status & pts_event_pending)) {
-            if ((status = pt_insn_next(decoder, &instruction, sizeof instruction)) >= 0)
+            status = pt_insn_next(decoder, &instruction, sizeof instruction);
+            if (status >= 0 && !wants_ptwrites)
                 fwrite_unlocked(&instruction.ip, sizeof instruction.ip, 1, stdout);
         } else if ((status = pt_insn_event(decoder, &event, sizeof event)) >= 0) {
             note(&event);
+            if (wants_ptwrites && event.type == ptev_ptwrite)
+                list_ptwrite(decoder, &event);
         }
     }
     pt_insn_get_offset(decoder, &offset);
@@ -99,7 +113,7 @@ static void count_by_blocks(const struct pt_config *config)
 int main(int count, char **arguments)
 {
     struct pt_config config;
-    int file = count == 6 ? open(arguments[2], O_RDONLY) : -1;
+    int file = count == 10 ? open(arguments[2], O_RDONLY) : -1;
     off_t size = lseek(file, 0, SEEK_END);
 
     pt_config_init(&config);
@@ -109,6 +123,11 @@ int main(int count, char **arguments)
     config.end = config.begin + size;
     config.cpu = (struct pt_cpu){pcv_intel, atoi(arguments[3]), atoi(arguments[4]), atoi(arguments[5])};
     pt_cpu_errata(&config.errata, &config.cpu);
+    config.mtc_freq = atoi(arguments[6]);
+    config.cpuid_0x15_ebx = atoi(arguments[7]);
+    config.cpuid_0x15_eax = atoi(arguments[8]);
+    config.nom_freq = atoi(arguments[9]);
+    wants_ptwrites = !strcmp(arguments[1], "ptwrites");
 
     image = pt_image_alloc(NULL);
     sections = pt_iscache_alloc(NULL);

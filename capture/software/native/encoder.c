@@ -177,10 +177,14 @@ static void follow(struct encoder *e, struct job *job, const struct path *path, 
 	switch (path->kind) {
 	case DIRECT:
 		e->ip = path->next;
-		if (wanted(e, job))
+		if (wanted(e, job)) {
 			enable(e, job);
-		else
-			disable(e, job, true);
+		} else if (e->enabled) {
+			/* The address on the TIP.PGD tells this from an interrupt. */
+			put_ip(e, job, FUP, e->ip);
+			put_ip(e, job, TIP_PGD, e->ip);
+			e->enabled = false;
+		}
 		break;
 	case INDIRECT:
 	case RETURN:

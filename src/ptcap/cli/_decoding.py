@@ -12,7 +12,6 @@ from ptcap.cli import _show
 from ptcap.text import plural
 
 if TYPE_CHECKING:
-
     from ptcap.decode import Gap, Gaps
     from ptcap.reader import Session
 

@@ -50,7 +50,12 @@ class Owners:
         """
         turns: list[Turn] = []
         vacant_since = None
+        idle = None if self._session.config.kernel else 0  # which runs no code in user mode
         for switch in self._session.switches.get(cpu, ()):
+            if switch.tid == idle:
+                if switch.kind != "out" or not switch.other_pid or not switch.other_tid:
+                    continue
+                switch = switch._replace(kind="in", pid=switch.other_pid, tid=switch.other_tid)
             if not turns:
                 turns.append(Turn(0, switch.pid, switch.tid))
             if switch.kind != "out":
@@ -58,8 +63,8 @@ class Owners:
                     start = vacant_since or self._exit(turns[-1], switch.time)
                     turns.append(Turn(start, switch.pid, switch.tid))
                 vacant_since = None
-            elif switch.other_pid is not None and switch.other_tid is not None:
-                turns.append(Turn(switch.time, switch.other_pid, switch.other_tid))
+            elif switch.other_pid is not None and switch.other_tid not in (None, idle):
+                turns.append(Turn(switch.time, switch.other_pid, switch.other_tid or 0))
             else:
                 vacant_since = switch.time
         return turns

@@ -77,6 +77,8 @@ class Stack:
             self.pop()
             if not self.functions:
                 self._arrive(function)
+            elif self.functions[-1] != function:  # the call was its function's last instruction
+                self.push(function, *self.pop(), is_entry)
         elif kind == native.RECORD_SUSPEND:
             self.expected = address
         elif kind == native.RECORD_RESUME:

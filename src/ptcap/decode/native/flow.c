@@ -92,8 +92,24 @@ static void disable(Flow *flow)
     turn_off(flow, comes_back ? RECORD_SUSPEND : RECORD_EXIT, false);
 }
 
+/* The last branch led out of the filtered range, and the FUP only names its target. */
+static void leave_filter(Flow *flow)
+{
+    bool called = flow->arrival.kind == RECORD_CALL;
+
+    if (called)
+        returns_pop(&flow->returns, &flow->ip);
+    flow->arrival.kind = RECORD_NONE;
+    flow->place.block = NULL;
+    turn_off(flow, called ? RECORD_SUSPEND : RECORD_EXIT, false);
+}
+
 static void disable_at_interrupt(Flow *flow)
 {
+    if (flow->event.has_ip && flow->event.ip == flow->ip && !flow->passed) {
+        leave_filter(flow);
+        return;
+    }
     /* SKD022: a VM entry that turns tracing off has a FUP, as if it had not run. */
     if (has_erratum(flow, ERRATUM_SKD022)) {
         uint64_t ip = flow->ip + (flow->passed ? block_prefix(flow->place.block, flow->passed) : 0);
@@ -154,8 +170,10 @@ static uint64_t pass_ptwrite(Flow *flow)
 static void take_ptwrite(Flow *flow)
 {
     const Event *event = &flow->event;
-    uint64_t ip = flow->state == FLOW_ON ? pass_ptwrite(flow) : 0;
 
+    if (flow->state == FLOW_LOST && event->has_ip && flow->has_branches)
+        resume(flow);
+    uint64_t ip = flow->state == FLOW_ON ? pass_ptwrite(flow) : 0;
     if (flow->output.mode == MODE_PTWRITES)
         output_log(&flow->output, (Record){RECORD_PTWRITE, event->count, event->has_ip ? event->ip : ip,
                                            event->value, .time = flow->events.clock.now});
@@ -176,6 +194,7 @@ static inline void answer(Flow *flow)
 {
     switch (flow->event.kind) {
     case EVENT_BITS:
+        flow->defers |= flow->event.count > MOST_BITS;
         expect_on(flow);
         if (flow->state == FLOW_ON)
             flow_take_bits(flow);
@@ -184,7 +203,8 @@ static inline void answer(Flow *flow)
         expect_on(flow);
         if (flow->state == FLOW_ON)
             (flow->interruption ? enter_handler : flow_take_target)(flow);
-        if (flow->state == FLOW_LOST)
+        /* The bits that follow a deferred TIP's branch have gone by, so it is no place to start. */
+        if (flow->state == FLOW_LOST && (flow->interruption || !flow->defers))
             resume(flow);
         break;
     case EVENT_ENABLE:
@@ -204,7 +224,7 @@ static inline void answer(Flow *flow)
     case EVENT_PASS:
         if (flow->state == FLOW_ON && flow->event.has_ip)
             flow_reach(flow, flow->event.ip);
-        if (flow->state == FLOW_LOST && flow->event.kind != EVENT_PASS)
+        if (flow->state == FLOW_LOST)
             resume(flow);
         break;
     case EVENT_SYNC:

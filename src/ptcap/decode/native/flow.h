@@ -34,6 +34,7 @@ typedef struct {
     Bits bits;
     uint64_t more_bits; /* of a long TNT */
     unsigned more_count;
+    bool defers; /* this processor sends some TIPs after the bits of later branches */
 
     FlowState state;
     EventKind interruption; /* the event before this one, if that was INTERRUPT or ABORT */

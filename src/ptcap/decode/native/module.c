@@ -42,6 +42,7 @@ static PyObject *flow_new(PyTypeObject *type, PyObject *arguments, PyObject *key
         event_reader_init(&flow->events, self->data.buf, self->data.len, errata);
         flow->events.clock = (Clock){.settings = clock, .now = flow->time};
         flow->has_branches = has_branches;
+        flow->defers = errata & ERRATUM_BDM64; /* as every Broadwell does */
         flow->bits = NO_BITS;
         flow->word_bits = 64;
         flow->space.host = Py_NewRef(host);

@@ -11,7 +11,7 @@
 #define INHERITED UINT64_MAX
 
 typedef struct {
-    uint64_t node, return_address;
+    uint64_t node, return_address, caller;
 } Frame;
 
 static inline void charge(Output *output, uint64_t time)
@@ -25,11 +25,11 @@ static inline void charge(Output *output, uint64_t time)
     }
 }
 
-static inline void push(Output *output, uint64_t function, bool called, uint64_t return_address)
+static inline void push(Output *output, uint64_t function, bool called, Frame frame)
 {
-    output->node = tree_child(&output->tree, output->node, function);
+    frame.node = output->node = tree_child(&output->tree, output->node, function);
     tree_node(&output->tree, output->node)->calls += called;
-    APPEND(&output->frames, Frame, output->node, return_address);
+    *(Frame *)buffer_add(&output->frames, sizeof frame) = frame;
 }
 
 static inline Frame *top(Output *output)
@@ -37,12 +37,12 @@ static inline Frame *top(Output *output)
     return output->frames.size ? (Frame *)(output->frames.data + output->frames.size) - 1 : NULL;
 }
 
-static inline uint64_t pop(Output *output)
+static inline Frame pop(Output *output)
 {
-    uint64_t return_address = top(output)->return_address;
+    Frame frame = *top(output);
     output->node = tree_node(&output->tree, output->node)->parent;
     output->frames.size -= sizeof(Frame);
-    return return_address;
+    return frame;
 }
 
 static void log_subtree(Output *output, uint64_t time)
@@ -73,15 +73,16 @@ void stack_flush(Output *output, uint64_t time)
     }
 }
 
-static inline bool apply(Output *output, const Record *transfer)
+static inline bool apply(Output *output, const Record *transfer, uint64_t from)
 {
     charge(output, transfer->time);
     switch (transfer->kind) {
     case RECORD_CALL:
-        push(output, transfer->subject, true, transfer->other);
+        push(output, transfer->subject, true, (Frame){0, transfer->other, from});
         return true;
     case RECORD_RETURN:
-        if (!top(output) || top(output)->return_address != transfer->address)
+        if (!top(output) || top(output)->return_address != transfer->address ||
+            top(output)->caller != transfer->subject)
             return false;
         pop(output);
         return true;
@@ -93,7 +94,7 @@ static inline bool apply(Output *output, const Record *transfer)
             output_log(output, (Record){RECORD_UNSEAT, .time = transfer->time});
         }
         push(output, transfer->subject, transfer->detail & BLOCK_ENTRY,
-             top(output) ? pop(output) : INHERITED);
+             top(output) ? pop(output) : (Frame){.return_address = INHERITED});
         return true;
     }
     return false;
@@ -110,10 +111,11 @@ void stack_transfer(Output *output, const Record *transfer)
         output->suspension.kind = RECORD_NONE;
         return;
     }
+    uint64_t from = output->function;
     output->function = transfer->subject;
     if (transfer->kind == RECORD_RESUME && !output->suspension.kind)
         output->charged_time = 0; /* the time before it was a gap, or another thread's */
-    if (output->mode == MODE_PROFILE && apply(output, transfer))
+    if (output->mode == MODE_PROFILE && apply(output, transfer, from))
         return;
     stack_flush(output, transfer->time);
     output_log(output, *transfer);

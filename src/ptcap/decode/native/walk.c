@@ -198,6 +198,7 @@ static void take_deferred_target(Flow *flow, Block *block)
 {
     event_next(&flow->events, &flow->event);
     if (flow->event.kind == EVENT_TARGET) {
+        flow->defers = true;
         branch_to_target(flow, block);
         return;
     }

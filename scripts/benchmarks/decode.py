@@ -1,0 +1,68 @@
+"""Decoding."""
+
+import random
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ptcap
+from ptcap import decode
+from scripts.benchmarks import PTCAP, format_time, verdict
+from tests.judges import libipt
+
+PYTHON = "/usr/bin/python3" if Path("/usr/bin/python3").exists() else sys.executable
+
+
+def run(bench):
+    size = 200_000 if bench.quick else 5_000_000
+    small, large = (_gzip(bench.scratch, size * factor) for factor in (1, 10))
+    python = ptcap.run([PYTHON, "-c", "pass"], output=bench.scratch / "python", backend="software")
+
+    what = f"`report -j1`, gzip of {size / 1e6:g} MB ({_about(small)})"
+    perf = _perf(small, "--itrace=e")
+    bench.compare(what, _report(small), "perf script --itrace=e", perf, at_most=1 / 8)
+    bench.compare("the same", _report(small), "libipt's block decoder", _libipt(small))
+    what = f"`report -j1`, `python3 -c pass` ({_about(python)})"
+    perf = _perf(python, "--itrace=cr")
+    bench.compare(what, _report(python), "perf script --itrace=cr", perf, at_most=1)
+
+    growth = large.streams[0].size / small.streams[0].size
+    longer, shorter = bench.times(_report(large), _report(small))
+    beside, ratio = f"the small trace: {format_time(shorter)}", longer / shorter
+    what = f"`report -j1`, {growth:.1f} times the trace"
+    bench.row(what, format_time(longer), beside, f"{ratio:.2f}", verdict(ratio, round(growth, 1)))
+    bench.compare("the same with `-j2`", _report(large, 2), "`-j1`", _report(large))
+    peak = bench.memory("peak memory of `report -j1`, gzip", _report(small))
+    bench.memory(
+        f"the same, {growth:.1f} times the trace", _report(large), at_most=round(1.2 * peak)
+    )
+
+
+def _gzip(scratch, size):
+    """A trace of gzip at work on lines of Python's standard library, in a seeded order."""
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    lines = [line for source in sources for line in source.read_bytes().splitlines(True)]
+    text = b"".join(random.Random(0).choices(lines, k=size // 20))[:size]
+    options = {"backend": "software", "input": text, "stdout": subprocess.DEVNULL}
+    return ptcap.run(["gzip"], output=scratch / f"gzip-{size}", **options)
+
+
+def _about(session):
+    trace = sum(stream.size for stream in session.streams)
+    instructions = decode.profile(session).instructions
+    return f"{trace / 1e6:.1f} MB of PT, {instructions / 1e6:.0f} million instructions"
+
+
+def _report(session, jobs=1):
+    return [PTCAP, "report", f"-j{jobs}", session.path]
+
+
+def _perf(session, option):
+    return ["perf", "script", "-i", session.path / "perf.data", option]
+
+
+def _libipt(session):
+    (stream,) = session.streams
+    command, changes = libipt.command("blocks", session, stream, stream.path)
+    return lambda: subprocess.run(command, input=changes, stdout=subprocess.DEVNULL, check=True)

@@ -1,0 +1,121 @@
+"""Any bytes as code and trace decode to one total in every mode. Any as ELF give symbols."""
+
+import atexit
+import contextlib
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+import ptcap
+from ptcap import decode
+from ptcap.decode import _native as native
+from ptcap.decode import covering, dwarf, iterators, profiling, recent, scanning  # noqa: F401
+from ptcap.decode.regions import Names, Region
+from ptcap.decode.symbols import Elf, Symbol, SymbolTable, demangle
+from tests.decode.machine import Machine
+from tests.decode.sessions import Recording
+from tests.decode.tracer import Habits
+from tests.decode.views import assert_views_agree
+from tests.support import build
+
+PACKAGES = ["ptcap.decode"]
+
+# An input is a byte of settings, then the code, then the trace.
+CODE_SIZE, TRACE_SIZE, BASE = 1024, 2048, 0x40_0000
+WHOLE_LIBRARY = 0xE0  # these settings go through a session, which is far slower
+MODES = [value for name, value in vars(native).items() if name.startswith("MODE_")]
+FUNCTIONS = {f"f{at}": (at, 60) for at in range(0, CODE_SIZE, 64)}
+
+
+def seeds():
+    events = ("interrupts", "transactions", "power", "overflows")
+    for seed in range(12):
+        habits = Habits(*(bool(seed >> bit & 1) for bit in (0, 1, 2, 0, 1, 2, 3)), psb_period=100)
+        machine = Machine(seed, habits, events, areas={BASE: 64}).run(100 + 100 * seed)
+        code = machine.code[BASE][:CODE_SIZE].ljust(CODE_SIZE, b"\xc3")
+        yield bytes([seed * 23]) + code + machine.tracer.data[:TRACE_SIZE]
+    yield build("decode/parser.c", "-Wl,-z,noseparate-code,-z,norelro").read_bytes()
+
+
+def run(data):
+    if data.startswith(b"\x7fELF"):
+        _read_elf(data)
+    elif len(data) > CODE_SIZE:
+        settings, code, trace = data[0], data[1 : 1 + CODE_SIZE], data[1 + CODE_SIZE :]
+        if settings >= WHOLE_LIBRARY:
+            _decode_session(code, trace[:TRACE_SIZE])
+        else:
+            _follow(settings, code, trace)
+
+
+def _read_elf(data):
+    with contextlib.suppress(ptcap.FormatError):
+        elf = Elf(data)
+        table, lines = SymbolTable.of_elf(elf), dwarf.LineTable(elf)
+        for symbol in table.symbols[:20]:
+            assert table.at(symbol.address) == symbol
+            table.find(demangle(symbol.name))
+            lines.at(symbol.address)
+
+
+class _Host:
+    """The code is mapped everywhere, over and over."""
+
+    def __init__(self, code):
+        table = SymbolTable(Symbol(name, *place) for name, place in FUNCTIONS.items())
+        self._code, self._names = code, Names(decode.Image("code"), table)
+        self._region = Region(self._names, 0, CODE_SIZE, code)
+
+    def locate(self, address, straddling):
+        offset = address % CODE_SIZE
+        if straddling:
+            return Region(self._names, offset, 1, (self._code * 2)[offset : offset + 15]), address
+        return self._region, address - offset
+
+    def is_filtered_out(self, address):
+        return bool(address & 16)
+
+
+def _follow(settings, code, trace):
+    host, errata, totals = _Host(code), settings & 15, set()
+    for mode in MODES * 2:  # blocks grow hot, and the second round takes the cached runs
+        clock = 0, settings >> 4, 168, settings >> 6, 20
+        flow = native.Flow(trace, host, mode, len(trace), errata, True, clock, 0, (BASE,))
+        until = total = 0
+        while (stop := flow.run(until)) != native.STOP_END:
+            if stop == native.STOP_CONTEXT:
+                until = min(flow.now + 5000, 2**64 - 1)
+                if until == flow.now:
+                    return
+                flow.leave_thread() if until & 1 else flow.forget(BASE, BASE)
+            total += flow.take()[2]
+        totals.add(total + flow.take()[2])
+        flow.take_coverage()
+    assert len(totals) == 1
+    counts = memoryview(native.count_packets(trace, errata)[0]).cast("Q")
+    assert sum(counts[1::2]) == len(trace)
+    assert sum(counts[::2]) == len(list(native.Packets(trace, errata)))
+    native.find_cut(trace, errata, True)
+
+
+@functools.cache
+def _session():
+    folder = Path(tempfile.mkdtemp(prefix="ptcap-fuzz-"))
+    atexit.register(shutil.rmtree, folder)
+    recording = Recording(folder / "s", per_cpu=True, switch_mode=2).thread(101)
+    recording.code(BASE, bytes(CODE_SIZE)).code(BASE + 512, b"\x90\xc3" * 8, time=1_020_000)
+    recording.names({name: (BASE + at, size) for name, (at, size) in FUNCTIONS.items()})
+    for turn in range(8):
+        recording.switch(0, 1_000_000 + 5000 * turn, 100 + turn % 2, out=False)
+    return recording.trace(bytes(TRACE_SIZE), cpu=0).session()
+
+
+def _decode_session(code, trace):
+    session = _session()
+    with open(session.path / "images/code", "r+b") as file:
+        file.write(code)
+    session.streams[0].path.write_bytes(trace.ljust(TRACE_SIZE, b"\0"))
+    assert_views_agree(session)
+    decode.history(session)
+    list(decode.ptwrites(session))

@@ -1,0 +1,95 @@
+"""`ptcap history`, and what `ptcap run` prints after a crash."""
+
+import json
+import signal
+
+import pytest
+
+from ptcap import decode
+from ptcap.cli.history import crash_lines
+from tests.decode.programs import counted, marked_line, overflowed, program, record
+from tests.support import PROGRAMS, ptcap_command
+
+
+def names(thread):
+    return [frame.function.name for frame in thread.stack]
+
+
+def test_a_fault_has_its_stack_its_lines_and_its_instruction():
+    session = record(program("crashes.c"), "store")
+    (thread,) = json.loads(ptcap_command("history", session.path, "--json", "-n", 3).stdout)[
+        "threads"
+    ]
+    source = str(PROGRAMS / "decode/crashes.c")
+    assert [(frame["function"], frame["file"], frame["line"]) for frame in thread["stack"][:3]] == [
+        (name, source, marked_line("crashes.c", name)) for name in ("store", "inner", "outer")
+    ]
+    assert (thread["stack"][-1]["function"], thread["is_stack_whole"]) == ("_start", True)
+    assert thread["interrupted"]["text"] == "mov dword ptr [rax], 1"
+    assert len(thread["steps"]) == 3
+    assert thread["steps"][-1]["text"] == f"call {thread['steps'][-1]['target']['address']:#x}"
+    assert thread["steps"][-1]["target"]["function"] == "store"
+
+
+@pytest.mark.parametrize(
+    ("how", "stack", "branch", "address"),
+    [
+        ("smash", ["smash", "inner", "outer", "main"], "ret", 0x414141414141),
+        ("wild", ["inner", "outer", "main"], "call", 0x41414141),
+    ],
+)
+def test_a_jump_to_nowhere_keeps_the_stack_that_led_to_it(how, stack, branch, address):
+    session = record(program("crashes.c"), how)
+    (thread,) = decode.history(session, sources=False)
+    assert names(thread)[: len(stack) + 1] == ["[unmapped]", *stack]
+    assert (thread.steps[-1].text.split()[0], thread.steps[-1].target.address) == (branch, address)
+    assert not decode.profile(session).gaps
+
+
+def test_run_prints_the_crash_by_itself(tmp_path):
+    command = "run", "--backend", "software", "-o", tmp_path / "s", program("crashes.c"), "smash"
+    said = ptcap_command(*command, status=128 + signal.SIGSEGV).stderr
+    assert "-> [unmapped] 0x414141414141" in said
+    assert said.index("#1 ") < said.index(" smash+") < said.index(" inner+") < said.index(" main+")
+
+
+@pytest.mark.parametrize("how", ["store", "abort", "wild"])
+def test_the_thread_that_crashed_is_the_one_shown(how):
+    session = record(program("crashes.c"), how, "among threads")
+    said = "\n".join(crash_lines(session))
+    assert said.count("innermost first") == 1
+    assert " outer+" in said
+
+
+def test_the_middle_of_a_deep_stack_is_left_out():
+    said = "\n".join(crash_lines(overflowed()))
+    assert " frames ..." in said
+    assert said.count("recurse+") < 20
+    assert " _start+" in said
+
+
+@pytest.mark.parametrize("count", [1, 50, 5000])
+def test_the_last_instructions_are_the_end_of_the_flow(count):
+    flows = decode.addresses(counted())
+    threads = decode.history(counted(), count=count, every_instruction=True, sources=False)
+    assert {t.tid: [step.place.address for step in t.steps] for t in threads} == {
+        tid: flow[-count:].tolist() for tid, flow in flows.items()
+    }
+
+
+def test_only_the_tail_is_decoded():
+    session = record(
+        "/bin/sh", "-c", "i=0; while [ $i -lt 999 ]; do i=$((i+1)); done; kill -SEGV $$"
+    )
+    totals = []
+    (end,) = decode.history(
+        session, tail=1 << 16, sources=False, progress=lambda _, t: totals.append(t)
+    )
+    (whole,) = decode.history(session, tail=None, sources=False)
+    assert max(totals) <= 1 << 16 < session.streams[0].size / 3
+    assert (end.is_stack_whole, whole.is_stack_whole) == (False, True)
+    assert end.steps == whole.steps
+    assert names(end) == names(whole)[: len(end.stack)]
+    assert (
+        "outer frames may be missing" in ptcap_command("history", session.path, "--tail=64K").stdout
+    )
