@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ptcap.capture.options import Mode, Options
 from ptcap.capture.target import Target
-from ptcap.reader.build import Origin
+from ptcap.reader.origin import Origin
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import subprocess
@@ -13,8 +14,9 @@ from ptcap.capture.channel import Channel, Control, Record
 from ptcap.errors import PtcapError, RecordingError
 
 # The supervisor finds ptcap wherever the caller did, but is not misled by the caller's scripts.
+# It makes little cyclic garbage, and collects that between recordings.
 _BOOTSTRAP = (
-    "import sys; sys.path += sys.argv[2:]; "
+    "import gc, sys; gc.disable(); sys.path += sys.argv[2:]; "
     "from ptcap.capture.supervisor import main; main(int(sys.argv[1]))"
 )
 
@@ -73,6 +75,15 @@ class Client:
         """Have the supervisor finish what it is recording, and wait for it to exit."""
         with self._sending:
             self._closer()
+
+
+@functools.cache
+def command_line_client() -> Client:
+    """The command's one client. No socket of its own takes the place of a closed 0, 1 or 2."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # it closes on exec, so the target still finds it closed
+    os.close(descriptor)
+    return Client()
 
 
 def _close(channel: Channel, process: subprocess.Popen[bytes], owner: int) -> None:

@@ -62,13 +62,6 @@ def inheritable_descriptors(among: Iterable[int] | None = None) -> dict[int, int
     return found
 
 
-def occupy_standard_descriptors() -> None:
-    """Fill any closed one of 0, 1 and 2, so that no socket of ours is taken for it."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)
-
-
 def _encoded(env: Mapping[str, str] | Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
     for name, value in variables.items():

@@ -17,6 +17,7 @@ from ptcap.capture.host import explain_ptrace_denial
 from ptcap.capture.target import Target
 from ptcap.capture.wakeup import Wakeup
 from ptcap.errors import PtcapError, SessionError
+from ptcap.reader.build import build_session
 from ptcap.reader.model import Mapping
 from ptcap.reader.origin import Origin
 from ptcap.reader.problems import Problem
@@ -192,8 +193,6 @@ class Supervision:
         self._channel.send(Live(self._target.pid, str(self._origin.backend), size))
 
     def _save(self, staging: Staging) -> Path:
-        from ptcap.reader.build import build_session
-
         target = self._target
         target.poll()
         self._origin.returncode = target.returncode

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ptcap.capture.backend import Backend, load_backend
 from ptcap.capture.channel import Channel, Record
-from ptcap.capture.host import choose_backend
+from ptcap.capture.host import choose_backend, machine
 from ptcap.capture.supervision import Supervision
 from ptcap.capture.wakeup import Wakeup
 from ptcap.errors import PtcapError, RecordingError
@@ -30,7 +30,8 @@ def main(descriptor: int) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    gc.disable()  # until a recording is over: the translator's many tuples are no garbage
+    if not machine.has_pmu():
+        load_backend("software")  # while the caller is still putting its request together
     supervisor = _Supervisor(Channel(socket.socket(fileno=descriptor)))
     try:
         supervisor.serve()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from iced_x86 import Code
+from iced_x86 import Code, Instruction, Mnemonic, OpKind
 
 PLAIN = 0
 CONDITIONAL = 1  # jcc
@@ -75,4 +75,20 @@ def _kinds() -> dict[int, int]:
     return {getattr(Code, name): kind for kind, group in names.items() for name in group}
 
 
+def _translator_kinds() -> bytes:
+    kinds = bytearray(max(code for code in vars(Code).values() if isinstance(code, int)) + 1)
+    for code, kind in KINDS.items():
+        kinds[code] = PLAIN if kind == PUSH_FLAGS else kind
+    return bytes(kinds)
+
+
 KINDS = _kinds()  # by iced's Code; any other instruction is PLAIN
+TRANSLATOR_KINDS = _translator_kinds()
+
+_DESTINATIONS = frozenset({OpKind.MEMORY, OpKind.MEMORY_ESRDI, OpKind.MEMORY_SEG_RDI})
+_ONLY_READ = frozenset({Mnemonic.CMP, Mnemonic.TEST, Mnemonic.PUSH, Mnemonic.NOP})
+
+
+def may_store(instruction: Instruction) -> bool:
+    """Whether the instruction can write to memory, other than by pushing."""
+    return instruction.op0_kind in _DESTINATIONS and instruction.mnemonic not in _ONLY_READ

@@ -19,9 +19,7 @@ KERNEL = 3  # ends in an instruction that enters the kernel
 RESUME = 4  # comes back from the kernel, at `next`
 INTERRUPT = 5  # is taken into the kernel, where the path before it led
 
-MOST_BRANCHES = 16
-
-PATH = struct.Struct("<QQQBBB5x")  # struct path: next, pushed, born, kind, branches, taken
+_PATH = struct.Struct("<QQQBBB5x")  # struct path: next, pushed, born, kind, branches, taken
 _ENTRY = struct.Struct("<I")
 _LONG_ENTRY = struct.Struct("<IQ")
 _BATCH = 1 << 16
@@ -33,23 +31,21 @@ class Paths:
     """Numbers the paths of a recording, and holds the new ones until the encoder takes them."""
 
     def __init__(self) -> None:
-        self._count = 0
-        self._new = bytearray()
+        self.new = bytearray()  # the translator appends to this too
+        self.first_new = 0
         self._known: dict[tuple[int, ...], int] = {}
 
-    def add(self, next: int, pushed: int, born: int, kind: int, branches: int, taken: int) -> int:
-        self._new += PATH.pack(next, pushed, born, kind, branches, taken)
-        self._count += 1
-        return self._count - 1
-
     def find(self, *fields: int) -> int:
-        """Like `add`, for a path that may have been asked for before."""
+        """The id of the path with these fields, which are those of `_PATH`."""
         if (path := self._known.get(fields)) is None:
-            path = self._known[fields] = self.add(*fields)
+            path = self._known[fields] = self.first_new + len(self.new) // _PATH.size
+            self.new += _PATH.pack(*fields)
         return path
 
-    def take_new(self) -> bytearray:
-        new, self._new = self._new, bytearray()
+    def take_new(self) -> bytes:
+        new = bytes(self.new)
+        self.new.clear()
+        self.first_new += len(new) // _PATH.size
         return new
 
 

@@ -1,5 +1,20 @@
-"""`python -m ptcap` is the `ptcap` command."""
+"""The `ptcap` command, which `python -m ptcap` runs too."""
 
-from ptcap.cli import main
+import sys
+from typing import NoReturn
 
-main()
+
+def main() -> NoReturn:
+    if sys.argv[1:2] in (["run"], ["attach"]):
+        # The supervisor takes as long to start as the command line does, so they start together.
+        from ptcap.capture.client import command_line_client
+
+        command_line_client()
+
+    from ptcap import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

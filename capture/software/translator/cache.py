@@ -3,33 +3,63 @@
 from __future__ import annotations
 
 import copy
-from bisect import bisect_left
-from collections.abc import Iterator
-from typing import Any
+import mmap
+import struct
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import NamedTuple
 
-from ptcap.capture.software import syscalls
+from iced_x86 import Decoder, Instruction
+
+from ptcap.capture.software import instructions, syscalls
 from ptcap.capture.software.inject import Call
 from ptcap.capture.software.log import Paths
-from ptcap.capture.software.space import PAGE, Space, pages_within
-from ptcap.capture.software.translator import layout
-from ptcap.capture.software.translator import templates as t
-from ptcap.capture.software.translator.block import Block, Piece, Translation
+from ptcap.capture.software.space import LONGEST_INSTRUCTION, PAGE, Space, pages_within
+from ptcap.capture.software.translator import _native, layout, templates
 from ptcap.capture.software.translator.memory import LogAreas, Shared
-from ptcap.capture.software.translator.templates import i32, u32, u64
 
-_HEADROOM = 1 << 20  # more than one call of `entry` can use
-_LOOKAHEAD = 6  # blocks translated on the chance that they run, saving a trap each
-_NO_LINK = bytes([t.UNLINKED, 0, 0, 0, 0])
+_HEADROOM = 1 << 20
 
-# (first, rest): a list that is never changed in place, so that a fork can share it.
-Chain = tuple[Any, "Chain"] | None
+# Translating a block that may never run costs a tenth of the trap that it may save.
+_BLOCKS_AT_A_TRAP, _BLOCKS_OF_A_CALLEE, _CALLEES = 64, 16, 8
+
+_PIECE = struct.Struct("<IBBHQQ")
+
+# The cache's memory, its end, its blocks, links, landings and pieces; new paths, and their base.
+Workspace = tuple[
+    mmap.mmap, int, dict[int, int], dict[int, int], dict[int, int], bytearray, bytearray, int
+]
+
+# A decoder, its code and the address of that; since when decoders know the code, or a function
+# that tells this for a block of some size; and, if the code can change, `may_store`.
+Source = tuple[
+    Decoder, bytes, int, int | Callable[[int], int], Callable[[Instruction], bool] | None
+]
+
+_native.configure(
+    [template.for_assembler() for template in templates.ALL],
+    instructions.TRANSLATOR_KINDS,
+    layout.TRAP,
+    layout.TABLE,
+)
+
+
+class Piece(NamedTuple):
+    """struct piece: what the code from `offset` to the next piece stands for."""
+
+    offset: int
+    template: int  # an index in `templates.ALL`
+    branches: int
+    into_block: int
+    ip: int
+    born: int
 
 
 class CodeCache:
     """Offsets are from `address`. Code is only ever added, until `clear`."""
 
     def __init__(self, space: Space, paths: Paths, shared: Shared, areas: LogAreas) -> None:
-        self.paths = paths
+        self._paths = paths
         self._attach(space, shared, areas)
         self.clear()
 
@@ -37,28 +67,34 @@ class CodeCache:
         """A copy, for a child that has new memory at the same addresses."""
         child = copy.copy(self)
         child._attach(space, shared, areas)
-        child.memory[: self.used] = memoryview(self.memory)[: self.used]
-        for name in ("blocks", "pieces", "_links", "_landings", "_by_page"):
+        shared.write(memoryview(self._memory)[: self._used])
+        for name in ("_blocks", "_links", "_landings", "_pieces", "_pages"):
             setattr(child, name, getattr(self, name).copy())
+        child._checked = {page: blocks.copy() for page, blocks in self._checked.items()}
         return child
 
     def clear(self) -> None:
         """Drop every translation. No thread may be in the cache."""
-        self.used = layout.BLOCKS
-        self.blocks: dict[int, Block] = {}
-        self.pieces: list[Piece] = [(layout.MISS, t.MISS, 0, 0, None)]
-        self._links: dict[int, Chain] = {}  # the links that lead to an address, on or off
-        self._landings: set[int] = set()
-        self._by_page: dict[int, Chain] = {}
-        self._write(layout.MISS, t.MISS.code % t.MISS.trap(layout.MISS))
-        self._write(layout.TRAP, t.TRAP_ROUTINE.code % ())
-        self._write(layout.OPEN_GATE, syscalls.GATE_ROW_NUMBERS)
-        self._write(layout.OPEN_GATE + layout.GATE_ROWS, syscalls.GATE_ROWS)
-        self._write(layout.TABLE, bytes(layout.BLOCKS - layout.TABLE))
+        self._blocks: dict[int, int] = {}
+        self._links: dict[int, int] = {}  # the newest link to an address, which names the next
+        self._landings: dict[int, int] = {}
+        self._pieces = bytearray()
+        self._pages: set[int] = set()  # those with blocks that trust their code not to change
+        self._checked: dict[int, dict[int, bytes]] = {}  # the others' code, by page and address
+        self._used = layout.MISS
+        _native.start(self._workspace())
+        self._used = layout.BLOCKS
+        for offset, data in (
+            (layout.TRAP, templates.TRAP_ROUTINE.code),
+            (layout.OPEN_GATE, syscalls.GATE_ROW_NUMBERS),
+            (layout.OPEN_GATE + layout.GATE_ROWS, syscalls.GATE_ROWS),
+            (layout.TABLE, bytes(layout.BLOCKS - layout.TABLE)),
+        ):
+            self._memory[offset : offset + len(data)] = data
 
     @property
     def cramped(self) -> bool:
-        return self.used + _HEADROOM > self.shared.size
+        return self._used + _HEADROOM > self.shared.size
 
     def grow(self, call: Call) -> None:
         self.shared.double(call)
@@ -66,107 +102,98 @@ class CodeCache:
 
     def entry(self, ip: int, tid: int) -> int | None:
         """The address of the translation of `ip`, or None if that instruction must be stepped."""
-        if ip not in self.blocks:
-            likely = self._translate(ip, tid)
-            for _ in range(_LOOKAHEAD):
-                if not likely:
-                    break
-                address, by_return = likely.pop(0)
-                if self._space.is_stable(address) and address not in self._space.triggers:
-                    if by_return:
-                        self.add_landing(address)
-                    if address not in self.blocks:
-                        likely += self._translate(address, None)
-        block = self.blocks.get(ip)
-        return self.address + block.offset if block else None
+        if ip not in self._blocks:
+            for callee in self._translate(ip, tid, _BLOCKS_AT_A_TRAP)[:_CALLEES]:
+                if callee not in self._space.triggers and self._space.is_stable(callee):
+                    self._translate(callee, None, _BLOCKS_OF_A_CALLEE)
+        offset = self._blocks.get(ip)
+        return offset and self.address + offset
 
     def add_landing(self, ip: int) -> None:
-        """Let indirect branches reach `ip` with no trap."""
-        if ip in self._landings:
-            return
-        self._landings.add(ip)
-        at, offsets, slot = self.used, t.LANDING.offsets, ip & 0xFFFF
-        chain = i32(self._table[slot] - (at + offsets["chain"] + 4))
-        holes = (u64(-ip % 2**64), chain, self.link(at + offsets["link"], ip), *t.LANDING.trap(at))
-        self.pieces.append((at, t.LANDING, ip, 0, None))
-        self._append(t.LANDING.code % holes)
-        self._table[slot] = at
-
-    def link(self, at: int, ip: int) -> bytes:
-        """The code of a link, which from now on is switched on whenever `ip` has a block."""
-        self._links[ip] = (at, self._links.get(ip))
-        block = self.blocks.get(ip)
-        return b"%c%b" % (t.LINKED, i32(block.offset - at - 5)) if block else _NO_LINK
+        self._used = _native.add_landing(self._workspace(), ip)
 
     def invalidate(self, start: int, end: int, page: bytes | None) -> None:
         """Retire the blocks in a range: all, or those that differ from a new version of a page."""
-        for address in pages_within(self._by_page, start, end):
-            kept: Chain = None
-            for block in _walk(self._by_page.pop(address)):
-                if page and _agrees(block, address, page):
-                    kept = (block, kept) if self.blocks.get(block.start) is block else kept
-                else:
-                    self.retire(block)
-            if kept:
-                self._by_page[address] = kept
+        for address in pages_within(self._pages, start, end):
+            self._pages.remove(address)
+            for ip in self._blocks.keys() & range(address - LONGEST_INSTRUCTION, address + PAGE):
+                self.retire(ip)
+        for address in pages_within(self._checked, start, end):
+            checked = self._checked[address]
+            for ip, code in list(checked.items()):
+                first = max(ip, address)
+                ours = code[first - ip : address + PAGE - ip]
+                if not (page and page.startswith(ours, first - address)):
+                    del checked[ip]
+                    self.retire(ip)
 
-    def retire(self, block: Block) -> None:
-        """Let no thread enter the block again. Those inside it leave as usual."""
-        if self.blocks.get(block.start) is block:
-            del self.blocks[block.start]
-            for at in _walk(self._links.get(block.start)):
-                self.memory[at] = t.UNLINKED
+    def retire(self, ip: int) -> None:
+        """Let no thread enter a block again. Those inside it leave as usual."""
+        link = self._blocks.pop(ip, 0) and self._links.get(ip)
+        while link:
+            self._memory[link] = templates.UNLINKED
+            link = self._read32(link + templates.NEXT_LINK)
 
     def piece_at(self, offset: int) -> Piece:
-        return self.pieces[bisect_left(self.pieces, (offset + 1,)) - 1]
+        with memoryview(self._pieces) as pieces:
+            index = bisect_right(pieces.cast("I")[:: _PIECE.size // 4], offset) - 1
+        return Piece._make(_PIECE.unpack_from(self._pieces, index * _PIECE.size))
 
     def path_of(self, piece: Piece) -> int:
-        at = piece[0] + piece[1].offsets["path"]
-        return int.from_bytes(self.memory[at : at + 4], "little")
+        return self._read32(piece.offset + templates.ALL[piece.template].offsets["path"])
 
     def dispatch_of(self, path: int) -> Piece:
         """The piece that logs an indirect path. This is slow."""
         at = layout.BLOCKS
-        while (at := self.memory.find(u32(path), at + 1, self.used)) >= 0:
+        while (at := self._memory.find(templates.u32(path), at + 1, self._used)) >= 0:
             piece = self.piece_at(at)
-            if piece[1] is t.DISPATCH and self.path_of(piece) == path:
+            if templates.ALL[piece.template] is templates.DISPATCH and self.path_of(piece) == path:
                 return piece
         raise ValueError("the program overwrote its log of branches")
 
     def _attach(self, space: Space, shared: Shared, areas: LogAreas) -> None:
         self._space, self.shared, self.areas, self.address = space, shared, areas, shared.address
-        self.memory = shared.view()
-        self._table = memoryview(self.memory)[layout.TABLE : layout.BLOCKS].cast("I")
+        self._memory = shared.view()
         space.on_change = self.invalidate
 
-    def _translate(self, ip: int, tid: int | None) -> list[tuple[int, bool]]:
-        translation = Translation(self, self._space, ip, tid)
-        if translation.code:
-            block = self.blocks[ip] = translation.block
-            self._append(translation.code)
-            for page in {ip & -PAGE, (block.end - 1) & -PAGE}:
-                self._by_page[page] = (block, self._by_page.get(page))
-            memory = self.memory
-            for at in _walk(self._links.get(ip)):
-                memory[at + 1 : at + 5] = i32(block.offset - at - 5)
-                memory[at] = t.LINKED
-        return translation.likely
+    def _workspace(self) -> Workspace:
+        tables = (self._blocks, self._links, self._landings, self._pieces)
+        return (self._memory, self._used, *tables, self._paths.new, self._paths.first_new)
 
-    def _append(self, code: bytes | bytearray) -> None:
-        self._write(self.used, code)
-        self.used += len(code)
+    def _translate(self, ip: int, tid: int | None, budget: int) -> list[int]:
+        """A block stays within its page, unless it starts in the last few bytes."""
+        space, address = self._space, ip & -PAGE
+        if not (page := space.page(address, tid)):
+            return []
+        pages, code = [page], page.data
+        if ip + LONGEST_INSTRUCTION > address + PAGE and (
+            second := space.page(address + PAGE, tid)
+        ):
+            pages, code = [page, second], code + second.data[:LONGEST_INSTRUCTION]
+        if (index := bisect_right(space.boundaries, ip)) < len(space.boundaries):
+            code = code[: space.boundaries[index] - address]
+        volatile = page.volatile or pages[-1].volatile
 
-    def _write(self, offset: int, data: bytes | bytearray) -> None:
-        self.memory[offset : offset + len(data)] = data
+        def publish(size: int) -> int:
+            born = space.publish_span(pages, ip, size)
+            for touched in {address, (ip + size - 1) & -PAGE}:
+                if volatile:
+                    self._checked.setdefault(touched, {})[ip] = code[ip - address :][:size]
+                else:
+                    self._pages.add(touched)
+            return born
 
+        if volatile or len(pages) > 1 or space.boundaries:
+            born: int | Callable[[int], int] = publish
+            budget = 1
+        else:
+            born = page.born
+            self._pages.add(address)
+        may_store = instructions.may_store if volatile else None
+        source = (Decoder(64, code), code, address, born, may_store)
+        beyond: list[int] = []
+        self._used = _native.translate(self._workspace(), source, ip, budget, beyond)
+        return beyond
 
-def _walk(chain: Chain) -> Iterator[Any]:
-    while chain:
-        first, chain = chain
-        yield first
-
-
-def _agrees(block: Block, address: int, page: bytes) -> bool:
-    start, end = max(block.start, address), min(block.end, address + PAGE)
-    ours = block.source[start - block.start : end - block.start]
-    return ours == page[start - address : end - address]
+    def _read32(self, offset: int) -> int:
+        return int.from_bytes(self._memory[offset : offset + 4], "little")

@@ -41,6 +41,10 @@ class Shared:
         """Our own mapping, from `offset` to the present end."""
         return mmap.mmap(self._file.fileno(), self.size - offset, offset=offset)
 
+    def write(self, data: memoryview) -> None:
+        """Fill the start, sooner than the page faults of a view could."""
+        os.pwrite(self._file.fileno(), data, 0)
+
     def double(self, call: Call) -> None:
         self._file.truncate(2 * self.size)
         call(_MREMAP, self.address, self.size, 2 * self.size, 0)

@@ -7,15 +7,16 @@ import struct
 from iced_x86 import Decoder
 
 from ptcap.capture import ptrace
+from ptcap.capture.software.space import LONGEST_INSTRUCTION
 from ptcap.capture.software.thread import NO_SYSCALL, Thread
 from ptcap.capture.software.translator import layout
-from ptcap.capture.software.translator.block import Piece
-from ptcap.capture.software.translator.templates import TRAP_ROUTINE, At
+from ptcap.capture.software.translator.cache import Piece
+from ptcap.capture.software.translator.templates import ALL, TRAP_ROUTINE, At
 
 _SAVED, _BLOCKED, _SENT = (
     layout.TRAP + TRAP_ROUTINE.offsets[label] for label in ("saved", "blocked", "sent")
 )
-_TRAP_END = layout.TRAP + TRAP_ROUTINE.size
+_TRAP_END = layout.TRAP + len(TRAP_ROUTINE.code)
 _TRAP_SLOTS = slice(layout.TRAP_SAVED["rax"] // 8, layout.OLD_MASK // 8 + 1)
 _LONG_ENTRY = struct.Struct("<IQ")
 _USER_LIMIT = 1 << 47
@@ -53,8 +54,8 @@ def recover(thread: Thread) -> At:
         regs.orig_rax = NO_SYSCALL
 
     piece = cache.piece_at(offset)
-    start, template, ip, branches, block = piece
-    (at, restored, unlog), past = template.mark(offset - start)
+    ip = piece.ip
+    (at, restored, unlog), past = ALL[piece.template].mark(offset - piece.offset)
     target = regs.rax if at is At.JUMPED else slots[layout.TARGET // 8]
     for name in restored:
         setattr(regs, name, slots[layout.SAVED[name] // 8])
@@ -84,11 +85,10 @@ def recover(thread: Thread) -> At:
         regs.rip = regs.rcx = ip
         thread.log.running = False
     else:
-        assert block
         regs.rip = ip + past if at is At.COPY else ip
-        thread.log.reached(regs.rip, block.born, branches)
+        thread.log.reached(regs.rip, piece.born, piece.branches)
         if at is At.STALE:
-            cache.retire(block)
+            cache.retire(ip - piece.into_block)
     return at
 
 
@@ -105,9 +105,7 @@ def take_entries(thread: Thread, entries: memoryview) -> None:
 
 def _undo_wild_branch(thread: Thread, piece: Piece) -> None:
     """A branch to a non-canonical address faults at the branch, so it has to run in place."""
-    _, _, ip, branches, block = piece
-    assert block
-    instruction = Decoder(64, thread.process.space.read(ip, block.end - ip)).decode()
-    thread.regs.rip = ip
+    instruction = Decoder(64, thread.process.space.read(piece.ip, LONGEST_INSTRUCTION)).decode()
+    thread.regs.rip = piece.ip
     thread.regs.rsp -= instruction.stack_pointer_increment
-    thread.log.reached(ip, block.born, branches)
+    thread.log.reached(piece.ip, piece.born, piece.branches)

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from ptcap.capture.software.translator import layout
 from ptcap.capture.software.translator.layout import INDEX, LOG_END, SAVED, TARGET, TRAP_SAVED
 
-u32, i32, u64 = (struct.Struct(code).pack for code in ("<I", "<i", "<Q"))
+u32, u64 = struct.Struct("<I").pack, struct.Struct("<Q").pack
 
-NUMBERS = {"rax": 0, "rcx": 1, "rdx": 2, "rbp": 5, "rsi": 6, "rdi": 7, "r10": 10, "r11": 11}
+_NUMBERS = {"rax": 0, "rcx": 1, "rdx": 2, "rbp": 5, "rsi": 6, "rdi": 7, "r10": 10, "r11": 11}
 
 # Nobody uses this signal, and unlike the one from an int3 it resets no handler or mask.
 TRAP_SIGNAL = signal.SIGSTKFLT
@@ -52,29 +52,29 @@ class Hole(NamedTuple):
 
 
 class Template:
-    """`template.code % values` is the code, given the bytes for each hole in order."""
+    """`code` has zeros in its holes, for the assembler to fill."""
 
     def __init__(self, *parts: bytes | Hole | Mark | str) -> None:
-        self.code, self.size = b"", 0
+        self.code = b""
         self.offsets: dict[str, int] = {}  # of holes and labels
         self._starts: list[int] = []
         self._marks: list[Mark] = []
         for part in parts:
             if isinstance(part, Mark):
-                self._starts.append(self.size)
+                self._starts.append(len(self.code))
                 self._marks.append(part)
             elif isinstance(part, Hole):
-                self.offsets[part.name] = self.size
-                self.code, self.size = self.code + b"%b", self.size + part.size
+                self.offsets[part.name] = len(self.code)
+                self.code += bytes(part.size)
             elif isinstance(part, bytes):
-                self.code, self.size = self.code + part.replace(b"%", b"%%"), self.size + len(part)
+                self.code += part
             else:
-                self.offsets[part] = self.size
+                self.offsets[part] = len(self.code)
 
-    def trap(self, at: int) -> tuple[bytes, bytes]:
-        """The holes of the call to the trap routine, when the template is placed `at` an offset."""
-        origin = at + self.offsets["origin"] - 1
-        return u32(origin), i32(layout.TRAP - origin - 10)
+    def for_assembler(self) -> tuple[object, ...]:
+        """The fields of struct template."""
+        holes = ("path", "link", "address", "negated", "jump", "cache", "origin")
+        return self.code, *(self.offsets.get(hole, 0) for hole in holes)
 
     def mark(self, offset: int) -> tuple[Mark, int]:
         """The mark that holds at `offset`, and how far past it that is."""
@@ -83,7 +83,7 @@ class Template:
 
 
 def _move(opcode: int, register: str, slot: int) -> bytes:
-    high, low = divmod(NUMBERS[register], 8)
+    high, low = divmod(_NUMBERS[register], 8)
     return bytes([0x65, 0x48 | high << 2, opcode, low << 3 | 4, 0x25]) + u32(slot)
 
 
@@ -110,9 +110,10 @@ _SIGN_OF_RCX = _hex("480fc9 0fb6c9")  # bswap rcx; movzx ecx, cl
 
 # A link is a jump that can be switched on and off under running threads by its opcode alone.
 # Switched off, it is a `mov ecx` that falls through to a trap.
-LINKED, UNLINKED = 0xE9, 0xB9
-_LINK = Hole("link", 5)
+# After that comes the offset of the next link with the same target.
+UNLINKED, NEXT_LINK = 0xB9, 15
 _TRAP = (b"\xb9", Hole("origin", 4), b"\xe9", Hole("trap", 4))  # mov ecx, origin; jmp trap
+_LINK = ("link", bytes([UNLINKED, 0, 0, 0, 0]), *_TRAP, Hole("next link", 4))
 
 
 def _log(size: int, *payload: bytes) -> tuple[bytes | Hole, ...]:
@@ -137,16 +138,16 @@ START = Template(Mark(At.START))
 BORROW = {
     name: Template(
         *(Mark(At.START), _store(name), Mark(At.START, (name,))),
-        *(bytes([0x48, 0xB8 + NUMBERS[name]]), Hole("rip", 8)),  # mov register, rip
+        *(bytes([0x48, 0xB8 + _NUMBERS[name]]), Hole("address", 8)),  # mov register, rip
     )
-    for name in ("rsi", "rdi", "rbp")
+    for name in ("rbp", "rsi", "rdi")
 }
 GIVE_BACK = {name: Template(Mark(At.START, (name,)), _load(name)) for name in BORROW}
 
 # Leaves a block for a known address.
 EXIT = Template(
     *(Mark(At.BRANCHED), _store("rcx"), Mark(At.BRANCHED, ("rcx",)), *_log(4)),
-    *(Mark(At.ARRIVED, ("rcx",)), _jrcxz(14), _load("rcx"), _LINK, *_TRAP),
+    *(Mark(At.ARRIVED, ("rcx",)), _jrcxz(14), _load("rcx"), *_LINK),
 )
 
 # Stands before the code that puts an indirect branch's target in rax.
@@ -168,7 +169,7 @@ DISPATCH = Template(
 # Where the table leads. Landings whose addresses share their low bits form a chain.
 LANDING = Template(
     *(_LANDING, _load("rcx", TARGET), _MOV_RAX, Hole("negated", 8), _ADD_RAX_TO_RCX),
-    *(_jrcxz(5), b"\xe9", Hole("chain", 4), _load("rax"), _load("rcx"), _LINK, *_TRAP),
+    *(_jrcxz(5), b"\xe9", Hole("jump", 4), _load("rax"), _load("rcx"), *_LINK),
 )
 MISS = Template(_LANDING, *_TRAP)
 
@@ -187,23 +188,41 @@ ENTER_KERNEL = Template(
 LEAVE_KERNEL = Template(
     *(Mark(At.RETURNED), _store("rax"), _store("rdx"), Mark(At.RETURNED, ("rax", "rdx"))),
     *(*_LOG_TIME, Mark(At.RETURNED, ("rax", "rdx"), unlog=12), _load("rax"), _load("rdx")),
-    *(_SIGN_OF_RCX, _jrcxz(15), _MOV_RCX, Hole("next", 8), _LINK, *_TRAP),
+    *(_SIGN_OF_RCX, _jrcxz(15), _MOV_RCX, Hole("address", 8), *_LINK),
 )
 
 # Compares code that may have changed: CHECK, a COMPARE for each 8 bytes or fewer, and CHECKED.
 _CHECKING = Mark(At.CHECK, ("rax", "rcx"))
 CHECK = Template(
     *(Mark(At.CHECK), _store("rax"), _store("rcx"), _CHECKING, _hex("eb0a")),
-    *(Mark(At.STALE, ("rax", "rcx")), "stale", *_TRAP, _CHECKING),
+    *(Mark(At.STALE, ("rax", "rcx")), *_TRAP, _CHECKING),
 )
 COMPARE = {
     size: Template(
         *(_MOV_RAX, Hole("address", 8), _hex(load), _MOV_RCX, Hole("negated", 8)),
-        *(_ADD_RAX_TO_RCX, _jrcxz(5), b"\xe9", Hole("stale", 4)),
+        *(_ADD_RAX_TO_RCX, _jrcxz(5), b"\xe9", Hole("jump", 4)),
     )
-    for size, load in ((8, "488b00"), (4, "8b00"), (2, "0fb700"), (1, "0fb600"))  # rax = [rax]
+    for size, load in ((1, "0fb600"), (2, "0fb700"), (4, "8b00"), (8, "488b00"))  # rax = [rax]
 }
-CHECKED = _load("rax") + _load("rcx")
+CHECKED = Template(_load("rax"), _load("rcx"))
+
+# In the order of enum template_name.
+ALL = (
+    *(
+        COPY,
+        START,
+        EXIT,
+        FETCH,
+        DISPATCH,
+        LANDING,
+        MISS,
+        ENTER_KERNEL,
+        LEAVE_KERNEL,
+        CHECK,
+        CHECKED,
+    ),
+    *(*BORROW.values(), *GIVE_BACK.values(), *COMPARE.values()),
+)
 
 # Stops the thread for the tracer, with every other signal held off. ecx holds the origin.
 TRAP_ROUTINE = Template(

@@ -7,9 +7,8 @@ from typing import Any
 
 import click
 
-from ptcap.capture import inherit
 from ptcap.capture.channel import Control
-from ptcap.capture.client import Client
+from ptcap.capture.client import command_line_client
 from ptcap.cli._recording import Conversation, recording_options
 from ptcap.cli._relay import ENDING, listening
 
@@ -28,10 +27,9 @@ def command(pid: int, **given: Any) -> None:
       ptcap attach --trigger handle_timeout "$(pidof server)"
       mkfifo live; ptcap attach --ready-file live 4242 & read pid < live
     """
-    inherit.occupy_standard_descriptors()
     conversation = Conversation("attach", given)
     conversation.request = conversation.request._replace(tid=pid)
-    client = Client()
+    client = command_line_client()
 
     def steer(number: int, _: bool) -> None:
         client.send(Control("snapshot" if number == signal.SIGUSR2 else "stop"))

@@ -10,7 +10,7 @@ import click
 
 from ptcap.capture import inherit
 from ptcap.capture.channel import Control
-from ptcap.capture.client import Client
+from ptcap.capture.client import command_line_client
 from ptcap.cli._recording import Conversation, recording_options
 from ptcap.cli._relay import ENDING, listening
 
@@ -32,11 +32,10 @@ def command(argv: tuple[str, ...], **given: Any) -> int:
       ptcap run --filter libz.so -- ./target       one library
     """
     descriptors = inherit.inheritable_descriptors()
-    inherit.occupy_standard_descriptors()
     conversation = Conversation("run", given)
     request = conversation.request._replace(command=inherit.command(argv, descriptors))
     conversation.request = request
-    client = Client()
+    client = command_line_client()
 
     def relay(number: int, whole_group: bool) -> None:
         if request.options.last and number in (signal.SIGINT, signal.SIGUSR2):

@@ -17,12 +17,12 @@ def resume_briefly(tid):
     for _ in range(choose.randrange(choose.choice([8, 30, 80]))):
         registers = ptrace.get_registers(tid)
         if os.pread(memory, 2, registers.rip) == b"\x0f\x05" and registers.rax != SCHED_YIELD:
-            break
+            break  # a trap or the exit is next, and needs no help to stop the thread
         ptrace.step(tid)
         os.waitpid(tid, ptrace.WALL)
-    os.close(memory)
-    if choose.random() < 0.9:
+    else:
         ptrace.interrupt(tid)
+    os.close(memory)
     ptrace.resume(tid)
 
 

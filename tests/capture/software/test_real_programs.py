@@ -13,7 +13,7 @@ from tests.judges import perf
 from tests.support import PROGRAMS, missing, tool
 
 HOT_JAVASCRIPT = """
-const collatz = n => { let steps = 0; for (; n > 1; steps++) n = n % 2 ? 3 * n + 1 : n / 2; return steps };
+const collatz = n => { let i = 0; for (; n > 1; i++) n = n % 2 ? 3 * n + 1 : n / 2; return i };
 let total = 0;
 for (let n = 1; n < 20000; n++) total += collatz(n) + /7+$/.test(String(n));
 console.log(total, collatz(27.0), collatz("6"));

@@ -1,0 +1,35 @@
+/* A block is the code from an address to its first branch that is always taken. */
+#pragma once
+#include "assembler.h"
+
+/* As in instructions.py. The kinds after SYSCALL are left to single-stepping. */
+enum kind {
+	PLAIN, CONDITIONAL, COUNTED, JUMP, CALL, INDIRECT_JUMP, INDIRECT_CALL, NEAR_RETURN, SYSCALL,
+};
+
+struct instruction {
+	const uint8_t *bytes;
+	uint64_t ip, next;
+	uint64_t target; /* of a direct branch, or of an operand that is relative to rip */
+	enum kind kind;
+	bool rip_relative;
+	bool stores; /* set only in code that can change */
+};
+
+#define MOST_INSTRUCTIONS 128
+#define MOST_BRANCHES 16
+#define LARGEST_TRANSLATION 32768 /* bytes, of a block and a landing */
+
+struct block {
+	struct instruction instructions[MOST_INSTRUCTIONS];
+	unsigned count;
+	bool can_change;
+};
+
+void translate_block(struct assembler *a, const struct block *block);
+
+/* operands.c */
+bool has_prefix(const struct instruction *instruction, uint8_t prefix);
+const uint8_t *opcode_of(const struct instruction *instruction);
+void translate_rip_relative(struct assembler *a, const struct instruction *instruction);
+void load_target(struct assembler *a, const struct instruction *instruction);
