@@ -1,0 +1,90 @@
+"""The guides, run as they are written, in a directory of their own."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ptcap
+from tests.judges.trace_processor import query
+from tests.support import ROOT, tool
+
+GUIDES = ROOT / "docs" / "guides"
+
+
+def blocks(guide, *languages):
+    found = re.findall(r"^```(\w+)\n(.*?)^```$", (GUIDES / guide).read_text(), re.M | re.S)
+    return [text for language, text in found if language in languages]
+
+
+def follow(guide, directory, edit=str):
+    """Save the guide's files and type its commands. Returns what they print, and what it shows."""
+    tool("gcc")
+    for text in blocks(guide, "c", "python"):
+        (directory / text.split()[1]).write_text(text)  # its first line is a comment that names it
+    lines = "".join(blocks(guide, "console")).splitlines(keepends=True)
+    script = edit("".join(line[2:] for line in lines if line.startswith("$ ")))
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    log = directory / "printed"
+    with log.open("w") as file:
+        place = {"cwd": directory, "env": environment, "start_new_session": True}
+        shell = subprocess.Popen([tool("bash"), "-ec", script], stdout=file, stderr=file, **place)
+    try:
+        assert shell.wait() == 0, log.read_text()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    return log.read_text(), "".join(line for line in lines if not line.startswith("$ "))
+
+
+def finds(output):
+    return re.findall(r"^input (\d+): (\w+), new edges", output, re.M)
+
+
+def test_fuzzing(tmp_path):
+    printed, shown = follow("fuzzing.md", tmp_path, lambda script: script.replace("1000", "36"))
+    assert finds(printed) == finds(shown)[:2]
+    assert printed.endswith(" edges in 36 inputs\n")
+    assert "missing" not in printed
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_fuzzing_a_thousand_inputs(tmp_path):
+    printed, shown = follow("fuzzing.md", tmp_path)
+    assert printed == shown
+    assert ptcap.load(tmp_path / "crash-358").returncode == -signal.SIGABRT
+
+
+def test_slow_call(tmp_path):
+    printed, shown = follow("slow-call.md", tmp_path)
+    for output in (printed, shown):
+        assert re.search(r"FUNCTION +IMAGE\n.* checksum ", output)
+        assert re.search(r"^wrote +slow.pftrace", output, re.M)
+    waits = "select dur from slice where category = 'wait' order by dur desc limit 1"
+    stack, ((longest,),) = query(tmp_path / "slow.pftrace", *blocks("slow-call.md", "sql"), waits)
+    assert [name for name, _ in stack][-4:-1] == ["handle_request", "look_up", "refresh_cache"]
+    assert longest >= 79_000_000
+
+
+def test_crash(tmp_path):
+    for output in follow("crash.md", tmp_path):
+        assert output.startswith("139\n")
+        frames = re.findall(r"#\d +0x\w+ +(\w+)\+0x\w+ +greet.c:(\d+)", output)
+        assert frames == [("copy_name", "8"), ("handle", "12"), ("main", "17")]
+        assert re.search(r"greet.c:8 +ret +-> \[unmapped\] 0x414141414141", output)
+
+
+def test_native_call(tmp_path):
+    for output in follow("native-call.md", tmp_path):
+        runs = re.findall(r"^b'\d+' (\d) (\d+) instructions", output, re.M)
+        results, counts = ([int(run[column]) for run in runs] for column in (0, 1))
+        assert results == [0, 0, 1]
+        assert counts[0] < counts[1] < counts[2]
+        assert len(re.findall(r"^0x\w+  \w", output, re.M)) == counts[0]
+        assert re.search(rf"^ +1 +{counts[1]} .* check_pin +libpin.so", output, re.M)
