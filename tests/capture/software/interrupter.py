@@ -14,7 +14,7 @@ choose = random.Random(1)
 
 def resume_briefly(tid):
     memory = os.open(f"/proc/{tid}/mem", os.O_RDONLY)
-    for _ in range(choose.randrange(choose.choice([8, 30, 80]))):
+    for _ in range(choose.randrange(choose.choice([8, 30, 30, 80, 400]))):
         registers = ptrace.get_registers(tid)
         if os.pread(memory, 2, registers.rip) == b"\x0f\x05" and registers.rax != SCHED_YIELD:
             break  # a trap or the exit is next, and needs no help to stop the thread

@@ -84,7 +84,8 @@ def test_the_engines_agree_on_generated_programs(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_thread_can_stop_at_any_instruction_of_the_cache(tmp_path, monkeypatch, seed):
-    program = generated(tmp_path, seed, rounds=20, writable=seed % 2)
+    one_round = len(flows(record([generated(tmp_path, seed, rounds=1)]))[0])
+    program = generated(tmp_path, seed, rounds=1 + 2000 // one_round, writable=seed % 2)
     calm = record([program])
     report = tmp_path / "stops"
     install = (
