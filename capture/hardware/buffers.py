@@ -40,6 +40,7 @@ class Demand(NamedTuple):
     sample_size: int  # of the trace inside each sample record; 0 without samples
     reserved: int  # what the recording locks besides
     expected: int | None = None  # the most trace that earlier runs have made
+    machine_wide: bool = False  # whether every context switch on the machine is recorded
 
     def total(self, sizes: Sizes) -> int:
         return self.busy * sizes.locked + self.idle * sizes.idle.locked + self.reserved
@@ -62,7 +63,7 @@ class Demand(NamedTuple):
             yield from (Sizes(data, aux) for data in _halving(4 * MIB, smallest))
         elif self.aux:
             aux = power_of_two(self.aux)
-            yield from (Sizes(data, aux) for data in _halving(_ample(aux), _SMALLEST_DATA))
+            yield from (Sizes(data, aux) for data in _halving(self._ample(aux), _SMALLEST_DATA))
         else:
             useful = 128 * MIB // self.busy
             if self.expected is not None:  # allocating a large ring takes longer than a short run
@@ -70,16 +71,18 @@ class Demand(NamedTuple):
             wanted = _between(4 * MIB, power_of_two(useful), 16 * MIB)
             for aux in _halving(wanted, SMALLEST_AUX):
                 least = _between(_SMALLEST_DATA, aux // 4, 256 * KIB)
-                yield from (Sizes(data, aux) for data in dict.fromkeys((_ample(aux), least)))
+                yield from (Sizes(data, aux) for data in dict.fromkeys((self._ample(aux), least)))
+
+    def _ample(self, aux: int) -> int:
+        """A ring for records that is unlikely to fill."""
+        if self.machine_wide:
+            return _between(MIB, power_of_two(64 * MIB // self.busy), 8 * MIB)
+        return _between(256 * KIB, aux // 16, 2 * MIB)
 
 
 def power_of_two(size: int) -> int:
     """The smallest ring that holds `size` bytes."""
     return max(SMALLEST_AUX, 1 << (size - 1).bit_length())
-
-
-def _ample(aux: int) -> int:
-    return _between(256 * KIB, aux // 16, 2 * MIB)
 
 
 def _between(least: int, size: int, most: int) -> int:

@@ -124,7 +124,9 @@ class Events:
 
         guests = Flag.EXCLUDE_GUEST if plan.pmu.shared_with_guests else 0
         trace = attr(plan.pmu.type, plan.config.bits, start | modes | guests)
-        watch = _SIDE_BAND | Flag.EXCLUDE_KERNEL | (Flag.CONTEXT_SWITCH if self.switches else 0)
+        watch = (
+            _SIDE_BAND | Flag.EXCLUDE_KERNEL | (Flag.CONTEXT_SWITCH if plan.needs_switches else 0)
+        )
         watch |= Flag.BUILD_ID if probes.kernel_accepts(flags=Flag.BUILD_ID) else 0
         side_band = attr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, start | watch)
         samples = None
@@ -137,11 +139,6 @@ class Events:
             samples = Kind(sampling.event(kernel=kernel), sampled, [])
         name = plan.config.event(kernel=kernel)
         return Kind(name, trace, []), Kind("dummy:u", side_band, []), samples
-
-    @property
-    def switches(self) -> bool:
-        """Whether context switches are recorded. Without timestamps they say nothing."""
-        return self.per_cpu and bool(self._plan.config.terms.get("tsc"))
 
     def _open_slot(self, slot: Slot, filters: bytes) -> None:
         # Waking at a quarter leaves three to fill while we are slow to drain.

@@ -122,7 +122,12 @@ def _demand(job: Job, plan: Plan) -> Demand:
     """perf gives every CPU the same buffer, wherever the target runs."""
     cpus = len(machine.online_cpus())
     busy = len(job.target.threads()) if plan.options.per_thread else cpus
-    return plan.demand(busy=busy, idle=0, reserved=Lookout.locked_memory(cpus))
+    demand = plan.demand(busy=busy, idle=0, reserved=Lookout.locked_memory(cpus))
+    # Where it may, perf takes its context switches from all processes.
+    trusted = (machine.setting("perf_event_paranoid") or 0) < 1 or machine.has_capability(
+        machine.CAP_PERFMON, machine.CAP_SYS_ADMIN
+    )
+    return demand._replace(machine_wide=trusted and plan.needs_switches)
 
 
 def _command(job: Job, plan: Plan, sizes: Sizes) -> list[str]:

@@ -64,6 +64,11 @@ class Plan:
         return bool(self.options.last or self.sampling)
 
     @property
+    def needs_switches(self) -> bool:
+        """Context switches split a CPU's trace by thread, but only given timestamps."""
+        return not self.options.per_thread and bool(self.config.terms.get("tsc"))
+
+    @property
     def filter_text(self) -> str | None:
         """The filters as perf and the kernel spell them, if their paths allow it."""
         if not self.filters:

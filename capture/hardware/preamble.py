@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +27,7 @@ def create(path: Path, plan: Plan, events: Events) -> writer.PerfDataWriter:
     info = writer.auxtrace_info(
         pmu_type=plan.pmu.type,
         clock=clock,
-        switch_mode=_OWN_SWITCHES if events.switches else 0,
+        switch_mode=_OWN_SWITCHES if plan.needs_switches else 0,
         snapshot=bool(plan.options.last),
         per_cpu=events.per_cpu,
         tsc_ctc_ratio=plan.pmu.tsc_ctc_ratio,
@@ -76,10 +77,15 @@ def process(pid: int, threads: list[int]) -> bytes:
 
 
 def features(events: Events) -> dict[int, bytes]:
+    names = (kind.name for kind in events.kinds)
+    return _host_features() | writer.event_names(_attrs(events), *names)
+
+
+@functools.cache
+def _host_features() -> dict[int, bytes]:
     cpu = machine.cpu()
     cpuid = ",".join(cpu.get(key, "0") for key in ("vendor_id", "cpu family", "model", "stepping"))
-    names = (kind.name for kind in events.kinds)
-    return writer.host_features(cpuid) | writer.event_names(_attrs(events), *names)
+    return writer.host_features(cpuid)
 
 
 def _attrs(events: Events) -> list[tuple[bytes, list[int]]]:

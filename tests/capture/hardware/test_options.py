@@ -175,7 +175,7 @@ def test_dry_run(rig):
     done = rig.run("--dry-run", "--pt", "cyc", "--buffer-size", "1M", "--", *steps("say", "ran"))
     said = done.stdout + done.stderr
     assert "intel_pt/cyc=1/u" in said
-    assert ("-m 64,256" if rig.backend == "perf" else "1 MiB buffer") in said
+    assert (",256 --control" if rig.backend == "perf" else "1 MiB buffer") in said
     assert "ran\n" not in said
     assert not rig.output.exists()
     assert not rig.pmu.log("aux")

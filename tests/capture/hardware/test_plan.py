@@ -86,13 +86,14 @@ def test_events_to_sample():
 
 
 @given(
+    wide=st.booleans(),
     busy=st.integers(1, 300),
     idle=st.integers(0, 300),
     aux=st.none() | st.integers(8192, 1 << 30),
     budget=st.none() | st.integers(0, 1 << 32),
 )
-def test_sizes_fit_the_budget_and_are_rings_that_the_kernel_takes(busy, idle, aux, budget):
-    demand = Demand(busy, idle, aux, None, 0, 12288)
+def test_sizes_fit_the_budget_and_are_rings_that_the_kernel_takes(wide, busy, idle, aux, budget):
+    demand = Demand(busy, idle, aux, None, 0, 12288, machine_wide=wide)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ptcap.capture.host.locked.budget", lambda: budget)
         try:

@@ -9,9 +9,10 @@ import sys
 import pytest
 
 import ptcap
+from ptcap.capture.host import machine
 from ptcap.capture.host.perf_tool import find_perf
 from tests.capture.host.mocks import PERF_EVENT_OPEN, PTRACE, denying
-from tests.support import PTCAP, ptcap_command, tool, unprivileged
+from tests.support import NOBODY, PTCAP, ptcap_command, tool, unprivileged
 from tests.virtual_pmu import VirtualPmu
 
 
@@ -135,3 +136,26 @@ def test_choosing_software_imports_no_probe(no_pmu):
     backend, *imported = subprocess.check_output([sys.executable, "-c", code], env=no_pmu).split()
     assert backend == b"software"
     assert not {b"ctypes", b"subprocess", b"dataclasses"} & set(imported)
+
+
+USE_UP_THE_BUDGET = """
+import contextlib, os, subprocess, sys
+from ptcap.capture.host.perf_event import Area, Attr, Flag, open_event
+with contextlib.suppress(PermissionError):
+    while True:
+        Area(event := open_event(Attr(1, 9, flags=Flag.USER_ONLY)), 9 * 4096)
+        os.close(event)
+sys.exit(subprocess.call(sys.argv[1:]))
+"""
+
+
+def test_other_recordings_hold_the_locked_memory(tmp_path):
+    """As a user of its own, so that no other test goes short."""
+    if os.getuid() or machine.setting("perf_event_paranoid") not in (0, 1, 2):
+        pytest.skip("this needs root, and a perf_event_paranoid that limits other users")
+    stranger = [word.replace(str(NOBODY), "54321") for word in unprivileged()]
+    prefix = [tool("prlimit"), "--memlock=0", *stranger, sys.executable, "-c", USE_UP_THE_BUDGET]
+    report = doctor(*prefix, env=VirtualPmu(tmp_path / "pmu").env, status=1)
+    assert report["backends"] == ["software"]
+    assert "other recordings hold too much" in report["locked-memory"]["detail"]
+    assert "ulimit -l" in report["locked-memory"]["remedy"]
