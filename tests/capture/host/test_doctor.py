@@ -158,4 +158,4 @@ def test_other_recordings_hold_the_locked_memory(tmp_path):
     report = doctor(*prefix, env=VirtualPmu(tmp_path / "pmu").env, status=1)
     assert report["backends"] == ["software"]
     assert "other recordings hold too much" in report["locked-memory"]["detail"]
-    assert "ulimit -l" in report["locked-memory"]["remedy"]
+    assert report["locked-memory"]["remedy"].startswith("wait for them to end")
