@@ -69,7 +69,7 @@ def test_slow_call(tmp_path):
     waits = "select dur from slice where category = 'wait' order by dur desc limit 1"
     stack, ((longest,),) = query(tmp_path / "slow.pftrace", *blocks("slow-call.md", "sql"), waits)
     assert [name for name, _ in stack][-4:-1] == ["handle_request", "look_up", "refresh_cache"]
-    assert longest >= 79_000_000
+    assert longest >= 199_000_000
 
 
 def test_crash(tmp_path):

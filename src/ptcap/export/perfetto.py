@@ -18,7 +18,7 @@ from ptcap.text import plural, printable
 from ptcap.units import parse_time
 
 MOST_CALLS = 200_000  # without --min-duration
-MAX_DEPTH = 250  # beyond 255, Perfetto drops a slice's begin and gives its end to another
+MAX_DEPTH = 500  # Perfetto nests no more than 512 slices
 REMEMBERED_EVENTS = 1 << 16
 
 
