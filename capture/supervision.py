@@ -196,6 +196,7 @@ class Supervision:
         target = self._target
         target.poll()
         self._origin.returncode = target.returncode
+        self._origin.signalled_tid = target.signalled.get(-(target.returncode or 0))
         try:
             build_session(staging.path, self._origin)
             return staging.commit()

@@ -29,6 +29,7 @@ class Target:
         self.seized = False
         self.ended = False
         self.returncode: int | None = None
+        self.signalled: dict[int, int] = {}  # the last thread that a tracer gave each signal to
         self.command: Command | None = None  # how it was started, in `run` mode
         self._launch: Launch | None = None
         self._affinities: dict[int, set[int]] = {}

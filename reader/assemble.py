@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ptcap import __version__
 from ptcap.reader import layout, settings
 from ptcap.reader.files import Checksum, NewFile, checksum_of
 from ptcap.reader.images import Images
 from ptcap.reader.model import KERNEL_PID, Mapping, Target
-from ptcap.reader.origin import Origin
 from ptcap.reader.problems import Problem
 from ptcap.reader.recording import Mapped, Recording
+
+if TYPE_CHECKING:
+    from ptcap.reader.origin import Origin
 
 CLOCK_TICK = 10_000_000  # ns by which a file's times can lag
 ROWS_PER_WRITE = 1000
@@ -50,16 +52,14 @@ def assemble(
         message = "the kernel was traced, but its code was not saved"
         problems.append(Problem("missing-kernel", message, remedy="use `perf record --kcore`"))
 
-    made = origin or Origin()
-    target = Target(made.argv, made.pid, made.returncode, made.cpus, made.timed_out)
     cpu = settings.cpu(recording.data.features.cpuid)
     manifest: dict[str, Any] = {
         "format": layout.FORMAT,
         "ptcap": __version__,
-        "backend": made.backend,
-        "backend_reason": made.backend_reason,
-        "engine": made.engine,
-        "target": target._asdict() if origin else None,
+        "backend": origin and origin.backend,
+        "backend_reason": origin and origin.backend_reason,
+        "engine": origin and origin.engine,
+        "target": origin and {field: getattr(origin, field) for field in Target._fields},
         "complete": not any(problem.is_loss for problem in problems),
         "problems": [problem.to_json() for problem in problems],
         "cpu": cpu._asdict() if cpu else None,

@@ -72,6 +72,7 @@ class Target(NamedTuple):
     returncode: int | None
     cpus: list[int] | None
     timed_out: bool
+    signalled_tid: int | None = None  # the thread that took the fatal signal, if that was seen
 
 
 class Cpu(NamedTuple):

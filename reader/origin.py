@@ -39,6 +39,7 @@ class Origin:
     returncode: int | None = None
     cpus: list[int] | None = None
     timed_out: bool = False
+    signalled_tid: int | None = None
     problems: list[Problem] = field(default_factory=list)
     no_trace: PtcapError | None = None
     """What to raise if the recording is empty, where capture knows the likely causes."""

@@ -156,6 +156,8 @@ class Tracer:
         if event == ptrace.EVENT_STOP and number in ptrace.STOP_SIGNALS:
             ptrace.listen(tid)
         else:
+            if number and not event:
+                self._target.signalled[number] = tid
             ptrace.resume(tid, 0 if event else number)
 
     def _rearm_process(self, tid: int, breakpoints: Breakpoints) -> None:

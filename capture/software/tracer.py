@@ -143,6 +143,8 @@ class Tracer:
                 return self._proceed(thread, in_place=True)  # it can run, but not be read
         elif thread.step and not stepper.finish(thread, number):
             return self._proceed(thread)
+        if thread.pid == self._target.pid:
+            self._target.signalled[number] = thread.tid
         signals.deliver(thread, number)
         if thread.postponed:
             self._postponed.add(thread)

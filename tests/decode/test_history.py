@@ -53,9 +53,12 @@ def test_run_prints_the_crash_by_itself(tmp_path):
     assert said.index("#1 ") < said.index(" smash+") < said.index(" inner+") < said.index(" main+")
 
 
-@pytest.mark.parametrize("how", ["store", "abort", "wild"])
-def test_the_thread_that_crashed_is_the_one_shown(how):
-    session = record(program("crashes.c"), how, "among threads")
+@pytest.mark.parametrize(("how", "was_seen"), [("store", True), ("abort", False), ("wild", False)])
+def test_the_thread_that_crashed_is_the_one_shown(how, was_seen):
+    session = record(program("crashes.c"), how, "among threads", cpu="all")
+    assert session.target.signalled_tid == session.threads[-1].tid
+    if not was_seen:
+        session.target = session.target._replace(signalled_tid=None)
     said = "\n".join(crash_lines(session))
     assert said.count("innermost first") == 1
     assert " outer+" in said

@@ -239,6 +239,8 @@ def test_a_store_shares_an_image_until_the_file_changes(built, tmp_path):
 def test_the_origin_is_recorded(built):
     problems = [Problem("missed-threads", "one"), Problem("size-limit", "two", remedy="three")]
     origin = {"argv": ["./\udcff"], "pid": 5, "returncode": -9, "cpus": [1], "timed_out": True}
+    origin["signalled_tid"] = 6
+    origin["signalled_tid"] = 6
     session = built(Builder().trace(b"x"), problems=problems, backend="software", **origin)
     assert (session.target._asdict(), session.problems) == (origin, problems)
     assert (session.returncode, session.timed_out, session.complete) == (-9, True, False)

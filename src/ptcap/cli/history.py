@@ -75,6 +75,8 @@ def crash_lines(session: Session) -> list[str]:
     """The stack and the last few branches of the thread that crashed."""
     pid = session.target.pid if session.target else None
     tids = {thread.tid for thread in session.threads if thread.pid == pid}
+    if session.target and session.target.signalled_tid in tids:
+        tids = {session.target.signalled_tid}
     if len(tids) != 1:
         ends = decode.history(session, count=0, tail=1 << 16, sources=False)
         suspects = sorted((end for end in ends if end.pid == pid), key=_suspicion)
@@ -88,7 +90,7 @@ def crash_lines(session: Session) -> list[str]:
 
 
 def _suspicion(thread: ThreadHistory) -> tuple[bool, bool, int]:
-    """A trace does not say who got the signal. Those that did not are mostly waiting."""
+    """Where no tracer saw who got the signal. Those that did not are mostly waiting."""
     innermost = [frame.function.name for frame in thread.stack[:4]]
     is_plain = any(name in ("[unmapped]", "abort", "raise", "gsignal") for name in innermost)
     return is_plain, thread.interrupted is not None, thread.time or 0
