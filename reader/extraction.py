@@ -96,7 +96,7 @@ def _fill(
         same_kernel=same_host and data.features.kernel_release == host.release,
         root=None if sysroot is None else Path(sysroot),
         vouched=sysroot is not None,
-        caches=[unpacked, build_id_cache()],
+        caches=(unpacked, build_id_cache()),
     )
     images = Images(directory, search)
     if path and path.name == "data":

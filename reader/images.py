@@ -9,18 +9,20 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.reader import layout
 from ptcap.reader.elf import Extent, build_id_of, loaded_segments, same_build
 from ptcap.reader.files import DISK_FULL, Checksum, NewFile, blocks_of, checksum_of, open_regular
 from ptcap.reader.model import KERNEL_PID, Mapping
-from ptcap.reader.origin import SavedCode
 from ptcap.reader.problems import Problem
 from ptcap.reader.search import Rejected, Search, Wanted, own_vdso
 from ptcap.reader.source import FileSource, Source
 from ptcap.reader.staging import plain_name
 from ptcap.text import plural
+
+if TYPE_CHECKING:
+    from ptcap.reader.origin import SavedCode
 
 VDSO = "[vdso]"
 # Anonymous memory under the names that the kernel gives it, and a compiler's log of its code.

@@ -7,9 +7,9 @@ import errno
 import io
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ptcap.reader.elf import build_id_of, same_build
@@ -38,8 +38,7 @@ class Rejected(NamedTuple):
     changed: bool = False
 
 
-@dataclass
-class Search:
+class Search(NamedTuple):
     """The places to look in."""
 
     ours: bool = False  # ptcap made the recording, here and just now
@@ -47,8 +46,8 @@ class Search:
     same_kernel: bool = False  # on the same host
     root: Path | None = None
     vouched: bool = False  # the user says that `root` has the recording machine's files
-    open_files: Mapping[str, int] = field(default_factory=dict)
-    caches: list[Path] = field(default_factory=list)  # laid out as perf's ~/.debug
+    open_files: Mapping[str, int] = MappingProxyType({})
+    caches: tuple[Path, ...] = ()  # laid out as perf's ~/.debug
 
     def find(self, wanted: Wanted, mapped_by: int | None) -> io.FileIO | Rejected:
         """Open the file, which was mapped no later than `mapped_by`, in ns since 1970."""

@@ -28,17 +28,19 @@ class SidebandWriter:
         return self.file.size + len(self._pending)
 
     def write(self, records: Bytes) -> None:
-        self._pending += records
-        if len(self._pending) >= BUFFER:
-            self._flush()
+        if self._pending or len(records) < BUFFER:
+            self._pending += records
+            records = memoryview(self._pending) if len(self._pending) >= BUFFER else b""
+        if records:
+            self._flush(records)
 
-    def _flush(self) -> None:
+    def _flush(self, data: Bytes) -> None:
         """What a full disk refuses stays pending, so that no record is ever cut."""
-        pending, before = self._pending, self.file.size
+        before = self.file.size
         try:
-            self.file.write(memoryview(pending))
+            self.file.write(data)
         finally:
-            self._pending = pending[self.file.size - before :]
+            self._pending = bytearray(data[self.file.size - before :])
 
     def finish(self, attrs: Sequence[Attr], features: Mapping[int, bytes]) -> None:
         data = FILE_HEADER.size, self._size - FILE_HEADER.size
@@ -58,7 +60,7 @@ class SidebandWriter:
         attrs_at = self._size
         for attr, id_list in zip(attrs, id_lists, strict=True):
             self.write(attr.raw.ljust(attr_size, b"\0") + id_list)
-        self._flush()
+        self._flush(memoryview(self._pending))
 
         table = attr_size + SECTION.size, attrs_at, self._size - attrs_at
         bits = sum(1 << bit for bit in kept).to_bytes(32, "little")

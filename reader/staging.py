@@ -139,9 +139,9 @@ def _check_replaceable(output: Path, force: bool) -> None:
 
 def remove(path: Path) -> None:
     """Delete a file or a tree, if it is there."""
-    import shutil
-
     if path.is_dir() and not path.is_symlink():
+        import shutil
+
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
