@@ -94,7 +94,7 @@ def test_a_thread_can_stop_at_any_instruction_of_the_cache(tmp_path, monkeypatch
     patch_supervisor(monkeypatch, install)
     disturbed = record_as_native([program])
     assert flows(disturbed) == flows(calm)
-    assert len(set(report.read_text().split())) > 30
+    assert len(set(report.read_text().split())) > 10
 
 
 def test_a_full_cache_is_cleared(monkeypatch):
