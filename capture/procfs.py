@@ -38,8 +38,12 @@ def read(pid: int, name: str) -> bytes:
 
 def executable_areas(pid: int) -> list[Area]:
     """The process's code, in order of address."""
+    return parse_executable_areas(read(pid, "maps"))
+
+
+def parse_executable_areas(maps: bytes) -> list[Area]:
     areas = []
-    for line in read(pid, "maps").split(b"\n")[:-1]:
+    for line in maps.split(b"\n")[:-1]:
         if line[line.index(b" ") + 3] != ord("x"):
             continue
         span, mode, offset, device, inode, *name = line.split(None, 5)

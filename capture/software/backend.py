@@ -113,6 +113,8 @@ class SoftwareRecording:
                 self._output.snapshot()
 
             tracer.hold(take)
+        else:
+            self._output.snapshot()
 
     def pause(self) -> None:
         if tracer := self._tracer:

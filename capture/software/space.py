@@ -54,23 +54,24 @@ class Space:
         self.boundaries: list[int] = []  # triggers, and the ends of the filter's ranges
         self.on_change: Callable[[int, int, bytes | None], None] = lambda *_: None
         self._output, self._files, self._watch = output, files, watch
-        self._memory = os.open(f"/proc/{tid}/mem", os.O_RDWR)
+        self._open(tid)
         self._regions: list[_Region] = []
         self._stable: dict[int, Page] = {}
         self._saved: dict[int, Page] = {}  # the newest saved version of each page
-        self._open_for_writing: set[int] = set()  # inodes
+        self._writable_files: set[int] = set()  # inodes
         self._all_volatile = False
 
     def fork(self, pid: int) -> Space:
         child = copy.copy(self)
         child.pids, child.on_change = {pid}, lambda *_: None
-        child._memory = os.open(f"/proc/{pid}/mem", os.O_RDWR)
-        for name in ("_regions", "_stable", "_saved", "_open_for_writing"):
+        child._open(pid)
+        for name in ("_regions", "_stable", "_saved", "_writable_files"):
             setattr(child, name, copy.copy(getattr(self, name)))
         return child
 
     def close(self) -> None:
         os.close(self._memory)
+        self._maps.close()
 
     def read(self, address: int, size: int) -> bytes:
         """As much as can be read."""
@@ -156,19 +157,27 @@ class Space:
             self._output.code_replaced |= region.file is not None
             self.on_change(low, high, None)
 
-    def written_through(self, inode: int | None) -> None:
-        """Code can now change behind its mapping: in this file, or with None anywhere."""
+    def written_through(self, inode: int | None, *, lasting: bool = False) -> None:
+        """Code can now change behind its mapping: in this file, or with None anywhere.
+
+        With `lasting`, that holds for later mappings too. It does not for a file that is merely
+        open, as a program often writes a library whole before it loads it.
+        """
         self._all_volatile |= inode is None
-        for region in list(self._regions):
-            if inode in (None, region.area.inode) and not region.volatile:
-                self._open_for_writing.add(inode or 0)
-                self.forget(region.area.start, region.area.end)
+        hit = [r.area for r in self._regions if inode in (None, r.area.inode) and not r.volatile]
+        if inode and (hit or lasting):
+            self._writable_files.add(inode)
+        for area in hit:
+            self.forget(area.start, area.end)
 
     def discover(self, tid: int) -> None:
         """Announce the code that has been mapped since the last look."""
         try:
             areas = procfs.executable_areas(tid)
-        except OSError as error:
+        except PermissionError:
+            self._maps.seek(0)
+            areas = procfs.parse_executable_areas(self._maps.readall())
+        except FileNotFoundError as error:
             raise ProcessLookupError from error
         for area in areas:
             if area.name != b"[vsyscall]":
@@ -189,6 +198,11 @@ class Space:
                 return region.area.start + at
         raise OSError(errno.ENOEXEC, "its code has no syscall instruction")
 
+    def _open(self, tid: int) -> None:
+        """These stay readable if the process later makes itself undumpable."""
+        self._maps = open(f"/proc/{tid}/maps", "rb", buffering=0)  # noqa: SIM115
+        self._memory = os.open(f"/proc/{tid}/mem", os.O_RDWR)
+
     def _region(self, address: int) -> _Region | None:
         index = bisect_right(self._regions, address, key=_start) - 1
         return (
@@ -206,7 +220,7 @@ class Space:
         return [part for part in (*parts, _part(area, start, area.end)) if part.start < part.end]
 
     def _add(self, tid: int, area: procfs.Area, part: procfs.Area) -> None:
-        lasting = area.is_file and area.inode not in self._open_for_writing
+        lasting = area.is_file and area.inode not in self._writable_files
         file = self._files.open(tid, area) if lasting else None
         born = 0
         if file or area.name == b"[vdso]":

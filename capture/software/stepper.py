@@ -45,6 +45,17 @@ def start(thread: Thread) -> None:
     ptrace.step(thread.tid)
 
 
+def sets_aside(thread: Thread, number: int) -> bool:
+    """Step again if this SIGTRAP is one that the program has blocked, and our step let in."""
+    if number != signal.SIGTRAP or not (thread.mask or 0) & _SIGTRAP_BIT:
+        return False
+    if (info := ptrace.get_siginfo(thread.tid)).code > 0:
+        return False
+    thread.blocked_trap = info
+    ptrace.step(thread.tid)
+    return True
+
+
 def finish(thread: Thread, number: int) -> bool:
     """Log the step that signal `number` has ended. Returns whether the program gets the signal."""
     step, regs = thread.step, thread.regs
@@ -66,6 +77,10 @@ def finish(thread: Thread, number: int) -> bool:
     if stepped and step.kind == x86.PUSH_FLAGS and not step.own_trap_flag:
         space = thread.process.space
         space.write(regs.rsp + 1, bytes([space.read(regs.rsp + 1, 1)[0] & ~(TRAP_FLAG >> 8)]))
+    if stepped and thread.blocked_trap:  # it takes the place of ours, and is queued again
+        ptrace.set_siginfo(thread.tid, thread.blocked_trap)
+        thread.blocked_trap = None
+        return True
     return number != 0 and (not stepped or step.own_trap_flag)
 
 

@@ -97,10 +97,10 @@ def after(thread: Thread, call: Syscall) -> None:
         return
     if number in (MMAP, MREMAP):
         space.forget(result, result + (second if number == MMAP else third))
-    if number == MMAP and third & mmap.PROT_WRITE and fourth & mmap.MAP_SHARED:
-        _note_writable(thread, fifth)
+    if number == MMAP and fourth & (mmap.MAP_SHARED | mmap.MAP_ANONYMOUS) == mmap.MAP_SHARED:
+        _note_writable(thread, fifth, lasting=True)
     elif number in _OPENS:
-        _note_writable(thread, result)
+        _note_writable(thread, result, lasting=False)
     elif number in (SHMAT, SHMDT) or (
         number is None and thread.regs.orig_rax in _LEGACY_MEMORY_CALLS
     ):
@@ -135,7 +135,7 @@ def _ranges(call: Syscall) -> list[tuple[int, int]]:
     return []
 
 
-def _note_writable(thread: Thread, descriptor: int) -> None:
+def _note_writable(thread: Thread, descriptor: int, *, lasting: bool) -> None:
     """The process may be able to change its code through this descriptor."""
     link = f"/proc/{thread.tid}/fd/{descriptor}"
     with contextlib.suppress(OSError):
@@ -144,7 +144,7 @@ def _note_writable(thread: Thread, descriptor: int) -> None:
         if re.fullmatch(r"/proc/\d+(/task/\d+)?/mem", os.readlink(link)):
             thread.process.space.written_through(None)
         else:
-            thread.process.space.written_through(os.stat(link).st_ino)
+            thread.process.space.written_through(os.stat(link).st_ino, lasting=lasting)
 
 
 def _filter_permits(thread: Thread, address: int) -> bool:

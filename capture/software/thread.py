@@ -58,6 +58,7 @@ class Thread:
         self.sandboxed = False  # whether seccomp would refuse the translator's system calls
 
         self.step: Step | None = None  # the instruction being single-stepped
+        self.blocked_trap: ptrace.Siginfo | None = None  # set aside until the step ends
         self.syscall: Syscall | None = None  # set between a call's entry and exit stops
         self.in_vfork = False
         self.nudged = False  # whether we have interrupted it, and not seen the effect yet

@@ -111,8 +111,7 @@ class Tracer:
             if not os.WIFSTOPPED(status):
                 self._ended(tid, status, reaped=True)
             elif event == ptrace.EVENT_EXEC:
-                self._parked.pop(tid, None)
-                self._finish_exec(self._tasks.executed(self._threads[ptrace.event_message(tid)]))
+                self._executed(tid)
             elif thread is None:
                 self._events.too_early(tid, status)
             elif number == ptrace.SYSCALL_STOP:
@@ -141,6 +140,8 @@ class Tracer:
                 return self._proceed(thread, in_place=at is At.GATED)
             if at is At.CHECK and signals.is_fault(thread, number):
                 return self._proceed(thread, in_place=True)  # it can run, but not be read
+        elif thread.step and stepper.sets_aside(thread, number):
+            return None
         elif thread.step and not stepper.finish(thread, number):
             return self._proceed(thread)
         if thread.pid == self._target.pid:
@@ -203,8 +204,8 @@ class Tracer:
     ) -> None:
         try:
             child = self._tasks.cloned(parent, tid, flags, recorded=recorded)
-        except OSError as error:
-            self._yield_to(parent, Obstacle(f"has a child that is closed to us ({error})", True))
+        except PermissionError:
+            self._yield_to(parent, Obstacle("has a child that only root may read", final=True))
             return
         if child.process is not parent.process and status >> 16 == ptrace.EVENT_STOP:
             self._events.wait_for(tid)
@@ -212,6 +213,15 @@ class Tracer:
                 child.load()
                 self._with_memory(child, lambda: self._translator.inherit(child, parent.process))
                 self._proceed(child)
+
+    def _executed(self, pid: int) -> None:
+        self._parked.pop(pid, None)
+        former = self._threads[ptrace.event_message(pid)]
+        try:
+            self._finish_exec(self._tasks.executed(former))
+        except PermissionError:
+            self._yield_to(former, Obstacle("runs a program that only root may read", final=True))
+            ptrace.detach(pid)
 
     def _finish_exec(self, thread: Thread) -> None:
         thread.syscall = _EXECVE

@@ -196,6 +196,16 @@ def test_an_unprivileged_user_can_record(tmp_path):
     assert len(flows(ptcap.load("out"))) == 3
 
 
+def test_a_program_that_makes_itself_undumpable(tmp_path):
+    tmp_path.chmod(0o777)
+    argv = [*unprivileged(), *RUN, "-o", "out", behaviour("obstacles.c"), "undumpable"]
+    assert subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout == b"ok\n"
+    session = ptcap.load("out")
+    assert "child that only root may read" in session.problems[0].message
+    assert session.mappings[-1].filename == "//anon"
+    assert flows(session)
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to make a set-uid program")
 def test_a_set_uid_program_keeps_its_rights(tmp_path):
     tmp_path.chmod(0o777)

@@ -81,7 +81,7 @@ def main() -> NoReturn:
     except click.ClickException as error:
         error.show()
         status = bad_usage
-    except (click.Abort, KeyboardInterrupt):
+    except click.Abort:
         status = 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits

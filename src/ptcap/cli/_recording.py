@@ -72,7 +72,7 @@ class Conversation:
         directory = None if output else os.getcwd()
         self.request = Record(mode, options, absolute(output), force, directory)
         self.request = self.request._replace(dry_run=dry_run, verbose=verbose)
-        self._summarised = False
+        self.is_live = self._summarised = False
 
     def hold(self, client: Client, sent: Callable[[], None] | None = None) -> int | None:
         """Record, and return the target's `returncode` where it is known."""
@@ -93,6 +93,7 @@ class Conversation:
             case Progress(size) if self._update:
                 self._update(size, None)
             case Live(pid, backend):
+                self.is_live = True
                 if self.request.mode == "attach" and not self._quiet:
                     _say([f"ptcap: recording process {pid} ({backend}); Ctrl-C stops"])
                 if self._ready_file:

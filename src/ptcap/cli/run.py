@@ -40,7 +40,8 @@ def command(argv: tuple[str, ...], **given: Any) -> int:
     def relay(number: int, whole_group: bool) -> None:
         if request.options.last and number in (signal.SIGINT, signal.SIGUSR2):
             client.send(Control("snapshot"))
-        if not whole_group and not (request.options.last and number == signal.SIGUSR2):
+        arrived = whole_group and conversation.is_live  # before that, there may be no target
+        if not arrived and not (request.options.last and number == signal.SIGUSR2):
             client.send(Control("signal", number))
 
     def let_go() -> None:

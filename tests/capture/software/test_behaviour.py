@@ -17,7 +17,7 @@ TASKS = [
 SIGNALS = [
     *("nested", "chained", "alternate_stack", "timer_storm", "flood_from_a_thread", "interrupted"),
     *("restarted", "ignored", "edited_context", "own_breakpoints", "ignored_sigtrap"),
-    *("own_trap_flag", "translators_signal", "job_control"),
+    *("own_trap_flag", "translators_signal", "job_control", "pending_sigtrap"),
 ]
 CONCURRENT = [*(("tasks.c", case) for case in TASKS), *(("signals.c", case) for case in SIGNALS)]
 CHANGING_CODE = [
@@ -77,6 +77,11 @@ def test_every_thread_has_its_own_stream():
 @pytest.mark.parametrize("case", CHANGING_CODE)
 def test_code_that_changes(case):
     passes([behaviour("changing_code.c"), case])
+
+
+def test_a_second_mapping_of_a_library():
+    program = behaviour("changing_code.c")
+    passes([program, "second_mapping_of_a_library", program])
 
 
 def test_another_library_at_the_same_address():

@@ -110,6 +110,18 @@ static void second_mapping(void)
 	}
 }
 
+static void second_mapping_of_a_library(void) /* the next argument names one */
+{
+	int original = open(arguments[2], O_RDONLY), file = fileno(tmpfile());
+	char start[8192];
+
+	CHECK(read(original, start, 8192) == 8192 && write(file, start, 8192) == 8192);
+	unsigned char *writable = map(NULL, RW, MAP_SHARED, file), *code = map(NULL, RX, MAP_PRIVATE, file);
+
+	for (int value = 0; value < 4; value++)
+		CHECK(emit(writable + 4096, value) && call(code + 4096) == value);
+}
+
 static void replaced_mapping(void)
 {
 	unsigned char *code = map(NULL, RW, MAP_PRIVATE, -1);
@@ -193,4 +205,4 @@ static void written_by_another_thread(void)
 MAIN(CASE(reloaded_library), CASE(mprotect_cycles), CASE(rewritten_in_place), CASE(second_mapping),
      CASE(changed_and_changed_back), CASE(rewrites_its_next_instruction), CASE(replaced_mapping),
      CASE(patched_text), CASE(written_through_proc), CASE(differs_after_fork),
-     CASE(written_by_another_thread))
+     CASE(written_by_another_thread), CASE(second_mapping_of_a_library))

@@ -83,10 +83,20 @@ static void forks_with_no_descriptor_free(void)
 	CHECK(WEXITSTATUS(status_of(child)) == (int)(churn(1, 20) & 1));
 }
 
+static void undumpable(void)
+{
+	unsigned char *code = mmap(NULL, 4096, 7, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	CHECK(!prctl(PR_SET_DUMPABLE, 0));
+	*code = 0xc3;
+	((void (*)(void))code)();
+	forks_with_no_descriptor_free();
+}
+
 #ifdef RSEQ
 __attribute__((used, section("__rseq_cs"))) static char critical_sections[32];
 #endif
 
 MAIN(CASE(debugs_its_child), CASE(attaches_to_its_child), CASE(enters_32_bit_mode),
      CASE(mild_sandbox), CASE(harsh_sandbox), CASE(takes_the_caches_addresses),
-     CASE(forks_with_no_descriptor_free))
+     CASE(forks_with_no_descriptor_free), CASE(undumpable))

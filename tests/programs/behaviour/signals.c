@@ -228,6 +228,20 @@ static void own_breakpoints(void)
 	CHECK(count == 3);
 }
 
+static void pending_sigtrap(void) /* while an instruction is stepped */
+{
+	sigset_t set;
+
+	handle(SIGTRAP, counting, 0);
+	sigfillset(&set);
+	sigprocmask(SIG_BLOCK, &set, NULL);
+	syscall(SYS_tkill, gettid(), SIGTRAP);
+	__asm__ volatile("pushf; popf");
+	CHECK(!count);
+	sigprocmask(SIG_UNBLOCK, &set, NULL);
+	CHECK(count == 1);
+}
+
 static void ignored_sigtrap(void)
 {
 	signal(SIGTRAP, SIG_IGN);
@@ -285,4 +299,4 @@ static void job_control(void)
 MAIN(CASE(nested), CASE(chained), CASE(alternate_stack), CASE(timer_storm), CASE(interrupted),
      CASE(flood_from_a_thread), CASE(restarted), CASE(ignored), CASE(edited_context),
      CASE(own_breakpoints), CASE(ignored_sigtrap), CASE(own_trap_flag), CASE(translators_signal),
-     CASE(job_control))
+     CASE(job_control), CASE(pending_sigtrap))
