@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import shutil
+import struct
 import tempfile
 from pathlib import Path
 
@@ -21,30 +22,40 @@ from tests.support import build
 
 PACKAGES = ["ptcap.decode"]
 
-# An input is a byte of settings, then the code, then the trace.
+# An input is this header, then the trace. Its code is one of the machines', with a patch: were
+# all of it in the input, most of the time would go to disassembling.
+HEADER = struct.Struct("<BBH12s")  # settings, machine, the patch's place, the patch
 CODE_SIZE, TRACE_SIZE, BASE = 1024, 2048, 0x40_0000
-WHOLE_LIBRARY = 0xE0  # these settings go through a session, which is far slower
+WHOLE_LIBRARY = 0xF8  # these settings go through a session, which is far slower
 MODES = [value for name, value in vars(native).items() if name.startswith("MODE_")]
 FUNCTIONS = {f"f{at}": (at, 60) for at in range(0, CODE_SIZE, 64)}
+EVENTS = ("interrupts", "transactions", "power", "overflows")
+
+
+def _machine(seed):
+    habits = Habits(*(bool(seed >> bit & 1) for bit in (0, 1, 2, 0, 1, 2, 3)), psb_period=100)
+    return Machine(seed, habits, EVENTS, areas={BASE: 64}).run(50 + 60 * seed)
+
+
+MACHINES = [_machine(seed) for seed in range(12)]
 
 
 def seeds():
-    events = ("interrupts", "transactions", "power", "overflows")
-    for seed in range(12):
-        habits = Habits(*(bool(seed >> bit & 1) for bit in (0, 1, 2, 0, 1, 2, 3)), psb_period=100)
-        machine = Machine(seed, habits, events, areas={BASE: 64}).run(100 + 100 * seed)
-        code = machine.code[BASE][:CODE_SIZE].ljust(CODE_SIZE, b"\xc3")
-        yield bytes([seed * 23]) + code + machine.tracer.data[:TRACE_SIZE]
+    for seed, machine in enumerate(MACHINES):
+        yield HEADER.pack(seed * 23, seed, CODE_SIZE - 12, b"\xc3" * 12) + machine.tracer.data
     yield build("decode/parser.c", "-Wl,-z,noseparate-code,-z,norelro").read_bytes()
 
 
 def run(data):
     if data.startswith(b"\x7fELF"):
         _read_elf(data)
-    elif len(data) > CODE_SIZE:
-        settings, code, trace = data[0], data[1 : 1 + CODE_SIZE], data[1 + CODE_SIZE :]
+    elif len(data) >= HEADER.size:
+        settings, machine, place, patch = HEADER.unpack_from(data)
+        code, place = MACHINES[machine % len(MACHINES)].code[BASE], place % CODE_SIZE
+        code = (code[:place] + patch + code[place + 12 :])[:CODE_SIZE].ljust(CODE_SIZE, b"\xc3")
+        trace = data[HEADER.size :][:TRACE_SIZE]
         if settings >= WHOLE_LIBRARY:
-            _decode_session(code, trace[:TRACE_SIZE])
+            _decode_session(code, trace)
         else:
             _follow(settings, code, trace)
 
@@ -59,8 +70,9 @@ def _read_elf(data):
             lines.at(symbol.address)
 
 
+@functools.lru_cache(256)  # so that blocks grow hot
 class _Host:
-    """The code is mapped everywhere, over and over."""
+    """The code is mapped twice in a row, and again every 4 KiB."""
 
     def __init__(self, code):
         table = SymbolTable(Symbol(name, *place) for name, place in FUNCTIONS.items())
@@ -69,6 +81,8 @@ class _Host:
 
     def locate(self, address, straddling):
         offset = address % CODE_SIZE
+        if address & 2 * CODE_SIZE:
+            return Region(self._names, 0, CODE_SIZE, b""), address - offset
         if straddling:
             return Region(self._names, offset, 1, (self._code * 2)[offset : offset + 15]), address
         return self._region, address - offset
@@ -79,15 +93,13 @@ class _Host:
 
 def _follow(settings, code, trace):
     host, errata, totals = _Host(code), settings & 15, set()
-    for mode in MODES * 2:  # blocks grow hot, and the second round takes the cached runs
+    for mode in MODES:
         clock = 0, settings >> 4, 168, settings >> 6, 20
         flow = native.Flow(trace, host, mode, len(trace), errata, True, clock, 0, (BASE,))
         until = total = 0
         while (stop := flow.run(until)) != native.STOP_END:
             if stop == native.STOP_CONTEXT:
                 until = min(flow.now + 5000, 2**64 - 1)
-                if until == flow.now:
-                    return
                 flow.leave_thread() if until & 1 else flow.forget(BASE, BASE)
             total += flow.take()[2]
         totals.add(total + flow.take()[2])

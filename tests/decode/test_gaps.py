@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 from ptcap import decode
 from ptcap.decode import model, stack
+from ptcap.decode.symbols import Elf
 from ptcap.reader import writer
 from tests.decode.machine import Machine
 from tests.decode.scenes import BASE, Scene
-from tests.decode.sessions import BROADWELL, PID, SKYLAKE, TRUNCATED
+from tests.decode.sessions import BROADWELL, PID, SKYLAKE, TRUNCATED, Recording
 from tests.decode.tracer import Habits
 from tests.decode.views import assert_views_agree, tree_of
-from tests.support import ptcap_command
+from tests.support import build, ptcap_command
 
 SCENE = """
     Main: call Outer; main2: syscall; main3: jmp Main
@@ -61,6 +62,21 @@ def test_a_tip_that_may_have_been_deferred_is_no_place_to_resume(tmp_path, model
     packets = f"psb:Main tnt:n tip:0x9000 {bits} tip:Inner tip:Spin fup:main2 tip_pgd tip_pge:main2"
     session = scene.session(tmp_path / "s", f"{packets} tip_pgd", model=model)
     assert scene.story(session) == f"{UP_TO_THE_CALL} <missing-code> main2"
+
+
+def test_a_loop_without_an_exit_is_a_gap_however_often_it_is_met(tmp_path):
+    session = Scene(SCENE).session(tmp_path / "s", "psb:Spin tnt:T " * 500)
+    profile = assert_views_agree(session)
+    assert (profile.instructions, profile.gaps.counts) == (500, {"mismatch": 500})
+
+
+@pytest.mark.parametrize(
+    ("filling", "kind", "most"), [(b"\0", "missing-code", 0), (b"\x90", "mismatch", 1 << 20)]
+)
+def test_code_without_branches_is_not_followed_for_ever(tmp_path, filling, kind, most):
+    recording = Recording(tmp_path / "s").code(BASE, filling * (2 << 20))
+    profile = decode.profile(recording.trace(Scene("a: nop").packets("psb:a tnt:T")).session())
+    assert (profile.instructions, profile.gaps.counts) == (most, {kind: 1})
 
 
 def test_a_gap_says_where_it_is_and_every_report_says_so(tmp_path):
@@ -111,12 +127,37 @@ def test_lost_trace_is_a_gap_and_starts_the_stack_again(tmp_path):
 
 def test_a_trace_that_starts_mid_stack_finds_its_callers(tmp_path):
     session = Scene(SCENE).session(tmp_path / "s", "psb:inner3 tip:outer2 tip:main2 tip_pgd")
+    assert not decode.history(session)[0].is_stack_whole
     tree = tree_of(assert_views_agree(session))
     assert tree == {
         ("Main",): (0, 1),
         ("Main", "Outer"): (0, 1),
         ("Main", "Outer", "Inner"): (0, 1),
     }
+
+
+def test_a_clock_that_is_driven_to_its_end(tmp_path):
+    scene = Scene("a: syscall")
+    packets = scene.packets(f"psb tsc:{2**56 - 1} tip_pge:a tip_pgd")
+    session = scene.recording(tmp_path / "s").trace(packets, reference=2**64 - 1).session()
+    assert scene.story(session) == "a"
+
+
+def test_the_kernel_has_its_saved_code_and_names(tmp_path):
+    scene, kernel = Scene("Main: syscall; syscall"), Elf.open(build("decode/parser.c", "-no-pie"))
+    start, code = kernel.segments[0].vaddr, kernel.segments[0].filesz
+    recording = scene.recording(tmp_path / "s", kernel=True)
+    recording.origin.kcore, recording.origin.kallsyms = tmp_path / "kcore", tmp_path / "kallsyms"
+    at = kernel.offset_of(start)
+    recording.origin.kcore.write_bytes(
+        kernel.data[:at] + b"\x90\x48\x0f\x07" + kernel.data[at + 4 :]
+    )
+    recording.origin.kallsyms.write_text(f"{start:x} T entry_SYSCALL_64\n")
+    who, place = writer.SampleId(-1, 0, 0, 0, 1), {"addr": start, "size": code, "pgoff": start}
+    recording.add(writer.mmap2(who, **place, filename=b"[kernel.kallsyms]_text"))
+    packets = scene.packets(f"psb:Main tip:{start} tip:{BASE + 2} tip_pgd")
+    tree = tree_of(assert_views_agree(recording.trace(packets).session()))
+    assert tree == {("Main",): (1, 2), ("Main", "entry_SYSCALL_64"): (1, 2)}
 
 
 def test_a_retpoline_is_a_tail_call_and_pops_the_processors_stack(tmp_path):

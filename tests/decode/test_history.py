@@ -80,6 +80,10 @@ def test_the_last_instructions_are_the_end_of_the_flow(count):
     }
 
 
+def test_threads_traced_from_their_start_have_whole_stacks():
+    assert [t.is_stack_whole for t in decode.history(counted(), sources=False)] == [True] * 4
+
+
 def test_only_the_tail_is_decoded():
     session = record(
         "/bin/sh", "-c", "i=0; while [ $i -lt 999 ]; do i=$((i+1)); done; kill -SEGV $$"

@@ -68,6 +68,15 @@ def test_bad_options_are_named(options, status, message):
     assert message in report(*options, status=status).stderr
 
 
+def test_a_page_replaces_only_another_page_unless_forced(tmp_path):
+    path = tmp_path / "notes.html"
+    path.write_text("mine")
+    assert "is not a report" in report("--html", path, status=1).stderr
+    assert path.read_text() == "mine"
+    report("--html", path, "--force")
+    report("--html", path)
+
+
 def test_names_cannot_reach_the_terminal(tmp_path):
     scene = Scene("a: syscall")
     recording = Recording(tmp_path / "s").code(BASE, scene.code).names({"\x1b[2J\udcff": (BASE, 2)})

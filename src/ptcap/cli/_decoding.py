@@ -54,6 +54,8 @@ def missing_lines(session: Session, gaps: Gaps) -> list[str]:
             lines += [f"{kind}: {gap}" for gap in found[:LISTED_GAPS]]
             lines += [f"{kind}: and {count - LISTED_GAPS:,} more"] * (count > LISTED_GAPS)
         lines += [f"  fix: {_REMEDIES[kind]}"] if kind in _REMEDIES else []
+    if session.config.filter:
+        lines.append("what ran outside --filter was not recorded")
     if not session.config.branch:
         lines.append("branches were not traced (branch=0); `ptcap packets` shows what was")
     if not (session.config.tsc and session.clock) and _shares_a_cpu(session):

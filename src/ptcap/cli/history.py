@@ -102,7 +102,7 @@ def _thread_lines(thread: ThreadHistory, most_frames: int, instructions: bool) -
     lines.append("  stack, innermost first")
     lines += _stack_lines(thread.stack, most_frames)
     if not thread.is_stack_whole:
-        lines.append("    (outer frames may be missing: not all of the thread's trace was decoded)")
+        lines.append("    (outer frames may be missing: not all that the thread ran was decoded)")
 
     steps = [*thread.steps, *filter(None, [thread.interrupted])]
     rows = [_step_row(step) for step in steps if not isinstance(step, decode.Gap)]

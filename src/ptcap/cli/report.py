@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 LISTED_THREADS = 8
 NAME_WIDTH = 80
 DEEPEST_INDENT = 40
+COLLECT_EVERY = 1_000_000  # objects; symbols and nodes are many, and none is garbage
 
 _ORDERS = {
     "own": "instructions",
@@ -58,6 +60,7 @@ _ORDERS = {
     metavar="FILE",
     help="Write one offline page with a flame graph and the table.",
 )
+@click.option("--force", is_flag=True, help="Let --html replace a file that is not a report.")
 @_decoding.thread_option
 @_decoding.jobs_option
 @_show.json_option
@@ -68,6 +71,7 @@ def command(
     tree: bool,
     min_share: float | None,
     html: Path | None,
+    force: bool,
     tid: int | None,
     jobs: int | None,
     as_json: bool,
@@ -86,6 +90,9 @@ def command(
     session = load(path)
     if "time" in sort and not decode.has_hardware_time(session):
         raise click.BadParameter("no hardware measured time in this session", param_hint="--sort")
+    if html and not force:
+        _check_replaceable(html)
+    gc.set_threshold(COLLECT_EVERY)
     with workers(session, jobs) as executor, progress("decoding") as update:
         profile = decode.profile(session, tid=tid, executor=executor, progress=update)
     functions = sorted(profile.functions, key=lambda entry: -getattr(entry, _ORDERS[sort]))
@@ -105,6 +112,14 @@ def command(
     elif functions:
         lines += ["", *_function_lines(profile, functions, 25 if limit is None else limit)]
     _show.echo_lines([*lines, *([""] if missing else []), *missing])
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(1024)
+        if start and b"<title>ptcap report</title>" not in start:
+            raise OutputError(f"{path} exists, and is not a report", remedy="pass --force")
 
 
 def _write_page(path: Path, session: Session, profile: Profile, missing: list[str]) -> None:

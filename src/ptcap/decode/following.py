@@ -22,6 +22,7 @@ RECORD = struct.Struct("<IIQQQQQ")  # Record, of output.h
 Record = tuple[int, int, int, int, int, int, int]
 
 RETURN_DEPTH = 64
+NO_STOP = (1 << 64) - 1
 MOST_CHANGES = 64  # beyond which it is quicker to forget the whole address space
 
 _GAP_KINDS = {
@@ -203,5 +204,5 @@ class Follower:
         coming = [*process.times[changes : changes + 1], *filter(None, [turn_end])]
         if clock and not flow.now:
             return finished, 1
-        until = clock.to_tsc(min(coming)) if clock and coming else LAST_ADDRESS
-        return finished, max(until, flow.now + 1)
+        until = clock.to_tsc(min(coming)) if clock and coming else NO_STOP
+        return finished, min(max(until, flow.now + 1), NO_STOP)

@@ -50,6 +50,7 @@ class Memory:
         self._session = session
         self._processes: dict[int, Process] = {}
         self._names: dict[tuple[object, ...], tuple[Names, bool]] = {}
+        self._listings: dict[Path | None, _Listing] = {}
 
     def process(self, pid: int) -> Process:
         if pid not in self._processes:
@@ -131,7 +132,9 @@ class Memory:
             if is_elf and (path := mapping.image):
                 names = cache.get((image, image.filename), lambda: _elf_names(image, path))
             else:
-                names = _listed_names(image, listing, mapping.pid == KERNEL_PID)
+                if listing not in self._listings:
+                    self._listings[listing] = _Listing(listing, mapping.pid == KERNEL_PID)
+                names = self._listings[listing].names(image)
             self._names[key] = names, is_elf
         return self._names[key]
 
@@ -153,15 +156,21 @@ def _elf_names(image: Image, path: Path) -> Names:
     return Names(image, SymbolTable.of_elf(elf, image.filename), elf.segments)
 
 
-def _listed_names(image: Image, listing: Path | None, is_kernel: bool) -> Names:
-    text = _read(listing, 0, layout.MAX_JSON) if listing and listing.is_file() else b""
-    version = f"{len(text)}-{zlib.crc32(text)}"
+class _Listing:
+    """A text file of names: the kernel's, which all its modules share, or a compiler's."""
 
-    def make() -> Names:
-        parse = SymbolTable.of_kallsyms if is_kernel else SymbolTable.of_perf_map
-        return Names(image, parse(os.fsdecode(text)), version=version)
+    def __init__(self, path: Path | None, is_kernel: bool) -> None:
+        self._text = _read(path, 0, layout.MAX_JSON) if path and path.is_file() else b""
+        self._version = f"{len(self._text)}-{zlib.crc32(self._text)}"
+        self._parse = SymbolTable.of_kallsyms if is_kernel else SymbolTable.of_perf_map
 
-    return cache.get((image, image.filename, version), make)
+    @cached_property
+    def _table(self) -> SymbolTable:
+        return self._parse(os.fsdecode(self._text))
+
+    def names(self, image: Image) -> Names:
+        key = image, image.filename, self._version
+        return cache.get(key, lambda: Names(image, self._table, version=self._version))
 
 
 def _read(path: Path | None, offset: int, size: int) -> bytes:

@@ -12,33 +12,33 @@ if TYPE_CHECKING:
 KEPT_GAPS = 1000
 
 
-class Image:
+class Image(tuple[str]):
     """A file of code, equal to another with the same content, in any session and under any name.
 
     Where there is no file to compare, the build-id or else the name decides. Offsets within an
     image are file offsets, but in generated code and in the kernel they are addresses.
     """
 
-    __slots__ = ("_identity", "build_id", "filename")
+    # A tuple of its identity, since coverage hashes an image for each block and each edge.
+    filename: str
+    build_id: str | None
 
-    def __init__(self, filename: str, build_id: str | None = None, content: str = "") -> None:
-        self.filename = filename
-        self.build_id = build_id
-        self._identity = content or build_id or filename
+    def __new__(cls, filename: str, build_id: str | None = None, content: str = "") -> Image:
+        image = super().__new__(cls, (content or build_id or filename,))
+        image.filename, image.build_id = filename, build_id
+        return image
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Image, (self.filename, self.build_id, self._identity)
+
+    @property
+    def _identity(self) -> str:
+        return self[0]
 
     @property
     def name(self) -> str:
         """The last part of the filename."""
         return self.filename.rpartition("/")[2] or self.filename
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Image) and self._identity == other._identity
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __lt__(self, other: Image) -> bool:
-        return self._identity < other._identity
 
     def __repr__(self) -> str:
         return f"<Image {self.filename}>"

@@ -84,17 +84,18 @@ class Profile:
     @cached_property
     def functions(self) -> list[FunctionProfile]:
         parents, ids, calls, own, inclusive, ticks, inclusive_ticks = self._columns
-        children: list[list[int]] = [[] for _ in parents]
+        first_child, next_sibling = [0] * len(parents), [0] * len(parents)
         for node in range(1, len(parents)):
-            children[parents[node]].append(node)
-        sums = {function: [0] * 5 for function in ids[1:]}
+            next_sibling[node], first_child[parents[node]] = first_child[parents[node]], node
+        sums = {function: [0] * 5 for function in set(ids[1:])}
         open_functions: set[int] = set()
-        pending = children[0]
+        pending = [first_child[0]]  # nodes to visit, and negated, those whose function closes
         while pending:
             node = pending.pop()
-            if node < 0:
-                open_functions.remove(ids[-node])
+            if node <= 0:
+                open_functions.discard(ids[-node])
                 continue
+            pending.append(next_sibling[node])
             total = sums[ids[node]]
             total[0] += calls[node]
             total[1] += own[node]
@@ -104,7 +105,7 @@ class Profile:
                 total[4] += inclusive_ticks[node]
                 open_functions.add(ids[node])
                 pending.append(-node)
-            pending += children[node]
+            pending.append(first_child[node])
         entries = [
             FunctionProfile(self._names[f], t[0], t[1], t[2], self._time(t[3]), self._time(t[4]))
             for f, t in sums.items()

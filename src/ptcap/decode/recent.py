@@ -60,7 +60,7 @@ class ThreadHistory(NamedTuple):
     """How a thread's trace ends. `stack` starts with the innermost frame, `steps` with the oldest.
 
     `interrupted` is the instruction that a fault, a signal or an interrupt kept from running.
-    `is_stack_whole` is false where a gap, or the limit of `tail`, may hide frames.
+    `is_stack_whole` is false where a gap, the limit of `tail` or a late start may hide frames.
     """
 
     pid: int
@@ -81,7 +81,17 @@ class _Ending(ThreadTree):
         self.pid = 0
         self.gaps = Gaps()
         self.pieces: deque[tuple[Piece, int]] = deque()  # each with the instructions before it
+        self.began_with_a_call: bool | None = None
         self._reach = reach
+
+    def entered(self, function: int, called: bool) -> None:
+        super().entered(function, called)
+        if self.began_with_a_call is None:
+            self.began_with_a_call = called
+
+    def clear(self) -> None:
+        super().clear()
+        self.began_with_a_call = None
 
     def follow(self, scene: Scene, part: Slice) -> None:
         if not self.pieces or self.pieces[-1][0] != part.piece:
@@ -124,15 +134,18 @@ def history(
     logs = _last_blocks(scene, [piece for piece in wanted if piece in last], reach)
     narrator = _Narrator(scene, sources)
     called = {thread.tid: thread.name for thread in session.threads}
+    born = {thread.tid for thread in session.threads if thread.start and thread.ppid == thread.pid}
     histories = []
     for thread, ending in sorted(endings.items()):
         steps = narrator.steps(logs.get(thread, deque()), ending, every_instruction)
         last_steps = [step for _, step in zip(range(count), steps, strict=False)][::-1]
         stack = narrator.stack(ending, names)
         who = ending.pid, thread, called.get(thread), scene.time(ending.tsc)
-        histories.append(
-            ThreadHistory(*who, stack, not ending.gaps, last_steps, narrator.interrupted(ending))
+        is_whole = (ending.began_with_a_call or thread in born) and not (
+            ending.gaps or session.config.filter
         )
+        interrupted = narrator.interrupted(ending)
+        histories.append(ThreadHistory(*who, stack, is_whole, last_steps, interrupted))
     return histories
 
 

@@ -22,6 +22,9 @@ CACHE_BYTES = 256 << 20
 BYTES_PER_SYMBOL = 300
 BYTES_PER_ENTRY = 1000
 
+# Where part of generated code could not be saved, its file has zeros.
+_HOLE = bytes(64)
+
 
 class Names:
     """The functions of one image. Each has an id that is the same in every process."""
@@ -92,7 +95,7 @@ class Region(native.Graph):
         function, flags, extent = self.names.at(self.offset + offset)
         limit = min(extent, PAGE - (self.offset + offset) % PAGE)
         code = self.code[offset : offset + limit + x86.LONGEST_INSTRUCTION]
-        if not code:
+        if not code or self.code.startswith(_HOLE, offset):
             return b"", native.ENDS_MISSING, 0, function, flags | self._flags
         lengths, ending, distance = x86.scan_block(code, limit, word_bits)
         return lengths, ending, offset + distance, function, flags

@@ -85,10 +85,12 @@ class PacketCount(NamedTuple):
 def packets(session: Session, streams: Iterable[Stream] | None = None) -> Iterator[Packet]:
     """Every packet of `streams`, by default all of the session's, one stream after another."""
     for stream, extent in _extents(session, streams, pieces.PIECE_SIZE):
-        start = extent.spans[0][0] if len(extent.spans) == 1 else None
+        spans, end, shift = iter(extent.spans), 0, 0
         for at, size, kind, payload, detail in native.Packets(extent.read(stream), errata(session)):
-            offset = extent.file_offset(at) if start is None else start + at
-            yield Packet(stream.file, offset, size, _KINDS[kind], payload, detail)
+            while at >= end:
+                offset, length = next(spans)
+                end, shift = end + length, offset - end
+            yield Packet(stream.file, at + shift, size, _KINDS[kind], payload, detail)
 
 
 def packet_counts(

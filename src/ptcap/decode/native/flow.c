@@ -285,7 +285,7 @@ Stop flow_run(Flow *flow)
         flow->holding = true;
         if (event->kind == EVENT_END || (event->kind == EVENT_SYNC && event->offset >= flow->limit))
             return finish(flow);
-        if (flow->events.clock.now >= flow->until)
+        if (flow->events.clock.now >= flow->until && flow->until != UINT64_MAX)
             return STOP_CONTEXT;
         flow->holding = false;
         if (flow->state != FLOW_OFF)

@@ -28,7 +28,7 @@ typedef struct {
     Event event;
     bool holding;   /* `event` has been read, but not answered */
     uint64_t limit; /* a PSB from here on belongs to the next piece */
-    uint64_t until; /* the time at which the thread or its mappings may change */
+    uint64_t until; /* the time at which the thread or its mappings may change, or UINT64_MAX */
     bool has_branches;
 
     Bits bits;
@@ -54,9 +54,11 @@ typedef struct {
     Output output;
 } Flow;
 
-/* Detects a loop of direct branches, by Brent's method. */
+/* A stretch of code that needs nothing from the trace. One that is endless, because it loops (as
+ * Brent's method finds) or passes this many instructions, cannot be what ran. */
+#define LONGEST_WALK (1 << 20)
 typedef struct {
-    uint64_t steps, mark;
+    uint64_t steps, mark, instructions;
 } Walk;
 
 /* walk.c */

@@ -99,14 +99,13 @@ void block_warm(Block *block, Bits bits)
         return;
     Run run = {block, 0, bits};
     for (int steps = 0; steps < LONGEST_RUN && run.rest != NO_BITS; steps++) {
-        Block *next = run_step(run.end, &run.rest);
-        if (!next)
+        Block *last = run.end;
+        if (!(run.end = run_step(last, &run.rest)))
             break;
-        run.instructions += run.end->count;
-        run.end = next;
+        run.instructions += last->count;
+        if (last->ending == ENDS_CONDITIONAL)
+            block->runs[bits] = run;
     }
-    if (run.instructions)
-        block->runs[bits] = run;
 }
 
 static int graph_init(Graph *graph, PyObject *arguments, PyObject *Py_UNUSED(keywords))

@@ -32,7 +32,8 @@ enum { NO_BITS = 1, MOST_BITS = 6 };
 
 typedef struct Block Block;
 
-/* Where some bits lead from a block, as far as they stay within one function. */
+/* Where some bits lead from a block, as far as they stay within one function. A run ends with
+ * a conditional branch, so each uses up at least one bit. */
 typedef struct {
     Block *end; /* NULL until it is needed */
     uint32_t instructions;

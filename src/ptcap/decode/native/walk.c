@@ -123,7 +123,9 @@ static inline void branch_directly(Flow *flow, Block *block, bool taken)
 
 static inline bool go_on(Flow *flow, Block *block, Walk *walk)
 {
-    if (block->ending > ENDS_CALL || (walk->steps && flow->ip == walk->mark)) {
+    walk->instructions += block->count;
+    if (block->ending > ENDS_CALL || (walk->steps && flow->ip == walk->mark) ||
+        walk->instructions > LONGEST_WALK) {
         flow_lose(flow, block->ending == ENDS_MISSING ? GAP_MISSING_CODE
                         : block->count                ? GAP_MISMATCH
                                                       : GAP_BAD_INSTRUCTION);
@@ -281,20 +283,14 @@ void flow_take_bits(Flow *flow)
     flow->more_count = flow->event.count;
     for (refill(flow); flow->bits != NO_BITS;) {
         Block *block = arrive(flow);
-        if (racing && block->ending <= ENDS_CONDITIONAL) {
-            const uint8_t *at = flow->events.packets.at;
-            unsigned more_count = flow->more_count;
-            Bits bits = flow->bits;
-            if (race(flow, block)) {
-                if (bits != flow->bits || at != flow->events.packets.at || more_count != flow->more_count)
-                    walk = (Walk){0};
-                if (flow->bits == NO_BITS)
-                    return;
-                block = flow->place.block;
-            }
-            if (block->ending <= ENDS_CONDITIONAL && block->ending != ENDS_CALL)
-                block_warm(block, flow->bits);
+        if (racing && race(flow, block)) {
+            if (flow->bits == NO_BITS)
+                return;
+            block = flow->place.block;
+            walk = (Walk){0};
         }
+        if (racing && block->ending <= ENDS_CONDITIONAL && block->ending != ENDS_CALL)
+            block_warm(block, flow->bits);
         if (block->ending == ENDS_CONDITIONAL) {
             branch_directly(flow, block, is_taken(&flow->bits));
         } else if (block->ending == ENDS_RETURN) {

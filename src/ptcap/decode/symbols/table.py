@@ -21,14 +21,20 @@ class SymbolTable:
 
     def __init__(self, symbols: Iterable[Symbol], end: int = 1 << 64) -> None:
         """`end` bounds the last symbol, if it has no size."""
-        self._aliases = sorted(symbols, key=_preference)
-        self.symbols: list[Symbol] = []
-        covered = last = -1
+        self._aliases = list(dict.fromkeys(symbols))
+        chosen: dict[int, Symbol] = {}
         for symbol in self._aliases:
-            # A label inside a function is no function.
-            if symbol.address > last and (symbol.size or symbol.address >= covered):
+            rival = chosen.setdefault(symbol.address, symbol)
+            if rival is not symbol and _preference(symbol) < _preference(rival):
+                chosen[symbol.address] = symbol
+        self.symbols: list[Symbol] = []
+        covered = 0
+        for address in sorted(chosen):
+            symbol = chosen[address]
+            # A label inside a function is no function, and nor is a nameless part of one.
+            if address >= covered or (symbol.size and symbol.name):
                 self.symbols.append(symbol)
-                last, covered = symbol.address, symbol.address + symbol.size
+                covered = address + symbol.size
         self._starts = [symbol.address for symbol in self.symbols]
         for index, limit in enumerate([*self._starts[1:], end][: len(self._starts)]):
             symbol = self.symbols[index]
@@ -41,13 +47,14 @@ class SymbolTable:
         symbols = elf.functions()
         if not elf.section(".symtab") and (debug := find_debug_file(elf, filename)):
             symbols += debug.functions()
-        ifuncs = {s.address: s.name for s in sorted(symbols, key=_preference)[::-1] if s.indirect}
+        indirect = sorted((s for s in symbols if s.indirect), key=_preference, reverse=True)
+        ifuncs = {symbol.address: symbol.name for symbol in indirect}
         stubs = list(plt_stubs(elf, ifuncs))
         known = {symbol.address for symbol in symbols + stubs}
         unnamed = [Symbol("", *span) for span in unwound_ranges(elf) if span[0] not in known]
         code = elf.segments[0] if elf.segments else None
         end = code.vaddr + code.memsz if code else 1 << 64
-        return cls(symbols + stubs + _outside(unnamed, symbols), end)
+        return cls(symbols + stubs + unnamed, end)
 
     @classmethod
     def of_perf_map(cls, text: str) -> SymbolTable:
@@ -102,16 +109,8 @@ class SymbolTable:
         return spellings
 
 
-def _preference(symbol: Symbol) -> tuple[int, bool, bool, int, int, str]:
-    """Address order, and among aliases the name that a programmer would call first."""
+def _preference(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
+    """Among aliases, the name that a programmer would call comes first."""
     name = symbol.name
     underscores = len(name) - len(name.lstrip("_")) + 9 * name.startswith("__GI_")  # glibc's own
-    return symbol.address, not symbol.size, symbol.local, underscores, len(name), name
-
-
-def _outside(unnamed: list[Symbol], named: list[Symbol]) -> list[Symbol]:
-    """Those of `unnamed` that no function in `named` spans."""
-    if not unnamed:
-        return []
-    table = SymbolTable(symbol for symbol in named if symbol.size)
-    return [symbol for symbol in unnamed if not table.at(symbol.address)]
+    return not symbol.size, symbol.local, underscores, len(name), name
