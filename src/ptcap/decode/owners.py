@@ -35,6 +35,10 @@ class Owners:
             turns = self._of_thread(stream) if stream.cpu is None else self._of_cpu(stream.cpu)
             self._turns[stream.file] = turns or [self._guess(stream)]
         turns = self._turns[stream.file]
+        if time is None and stream.cpu is not None:
+            # Switches that cover the whole CPU begin with threads that were never traced.
+            switches = self._session.switches.get(stream.cpu, ())
+            time = next((switch.time for switch in switches if switch.kind == "start"), None)
         index = max(bisect_right(turns, time or 0, key=lambda turn: turn.start), 1)
         return turns[index - 1], turns[index].start if index < len(turns) else None
 

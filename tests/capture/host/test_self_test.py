@@ -30,9 +30,8 @@ def trace(*, rounds=ROUNDS, wrong_round=None, tail=b""):
     return b"".join([*packets, b"\x01", enable(AFTER_GETPID), b"\x01", tail])
 
 
-def results(env, status):
-    """Not as root, for whom perf records every process: these traces have no times to go by."""
-    command = [*unprivileged(), *PTCAP, "doctor", "--self-test", "--json"]
+def results(env, status, prefix=()):
+    command = [*prefix, *PTCAP, "doctor", "--self-test", "--json"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return {test["name"]: test["ok"] for test in json.loads(done.stdout)["self_test"]}
@@ -60,7 +59,7 @@ def test_the_hardware_backends_pass_on_the_right_trace(reachable):
 
 def test_one_wrong_branch_fails(reachable):
     env = VirtualPmu(reachable, trace(wrong_round=7)).env
-    assert results(env, 1) == {"perf": False, "direct": False, "software": True}
+    assert results(env, 1, unprivileged()) == {"perf": False, "direct": False, "software": True}
 
 
 @pytest.mark.parametrize(
