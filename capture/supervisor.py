@@ -48,7 +48,7 @@ class _Supervisor:
         self._image_stores: dict[int, Path] = {}  # by device, since images are hard-linked
 
     def serve(self) -> None:
-        collect = False
+        served = 0
         while not self._wakeup.abandoned:
             if self._channel.fileno() not in self._wakeup.wait([self._channel.fileno()], 1):
                 continue
@@ -57,13 +57,15 @@ class _Supervisor:
                 return
             if not isinstance(request, Record):
                 continue  # it came too late for the last recording
-            if collect:
-                gc.collect(0)  # all that the last recording made
+            if served:
+                gc.collect()
+            if served == 1:
+                gc.freeze()  # the modules, so that later collections are quick
             if command := request.command:
                 ours = dict(zip(command.descriptors, descriptors, strict=True))
                 request = request._replace(command=command._replace(descriptors=ours))
             self._channel.send(self._answer(request, descriptors))
-            collect = True
+            served += 1
 
     def close(self) -> None:
         for store in self._image_stores.values():

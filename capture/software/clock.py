@@ -24,7 +24,8 @@ class Clock:
     """Converts the TSC to CLOCK_MONOTONIC, at the rate measured since this module was loaded."""
 
     def __init__(self) -> None:
-        time.sleep(max(0, _FIRST[1] + _LEAST_SPAN_NS - time.monotonic_ns()) / 1e9)
+        if (missing := _FIRST[1] + _LEAST_SPAN_NS - time.monotonic_ns()) > 0:
+            time.sleep(missing / 1e9)
         tsc, now = _sample()
         self._mult = ((now - _FIRST[1]) << _SHIFT) // (tsc - _FIRST[0])
         self._zero = now - (tsc * self._mult >> _SHIFT)
