@@ -55,11 +55,14 @@ def run(bench):
         bench.memory(f"Peak memory, {what}", extract, at_most=100)
 
     def growth(what, before, peer_name, peer):
-        """Ten times the input, once, beside the same peer, whose own time shows the disk's part."""
-        after, _ = bench.compare(
+        """Ten times the input, once. The peer's growth shows what the disk adds."""
+        after = bench.compare(
             f"`extract`, {what}", extract, peer_name, peer, before=clean, runs=1, warm_up=False
         )
-        bench.row("The same, beside a tenth of it", format_time(after), "", f"{after / before:.1f}")
+        ours, theirs = (large / small for large, small in zip(after, before, strict=True))
+        bench.row(
+            "Growth from a tenth of that", f"{ours:.1f} times", f"{peer_name}: {theirs:.1f} times"
+        )
         memory(what)
 
     scale = 50 if bench.quick else 1
@@ -67,7 +70,7 @@ def run(bench):
     for chunk, target in ((64 << 10, None), (2 << 20, 1.3)):  # half of perf's default buffers
         make(trace=size, chunk=chunk)
         what = f"`extract`, {format_size(size)} of trace in chunks of {format_size(chunk)}"
-        seconds, _ = bench.compare(what, extract, "`cp`", cp, before=clean, at_most=target)
+        seconds = bench.compare(what, extract, "`cp`", cp, before=clean, at_most=target)
     memory(f"{format_size(size)} of trace")
     verify = [PTCAP, "verify", out]
     bench.compare("`verify` of that", lambda: _run(verify), "`cksum`", ["cksum", data])
@@ -77,8 +80,8 @@ def run(bench):
     count, stats = 1_500_000 // scale, ["perf", "report", "--stats", "-i", data]
     make(switches=count)
     what, peer = f"{count:,} switch records", "`perf report --stats`"
-    seconds, _ = bench.compare(
-        f"`extract`, {what}", extract, peer, stats, before=clean, at_most=1.5
+    seconds = bench.compare(
+        f"`extract`, {what}", extract, peer, stats, before=clean, at_most=1.5, runs=bench.runs * 4
     )
     memory(what)
     bare = [sys.executable, "-c", "import click"]
