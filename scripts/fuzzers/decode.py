@@ -6,6 +6,7 @@ import functools
 import shutil
 import struct
 import tempfile
+import zlib
 from pathlib import Path
 
 import ptcap
@@ -26,7 +27,7 @@ PACKAGES = ["ptcap.decode"]
 # all of it in the input, most of the time would go to disassembling.
 HEADER = struct.Struct("<BBH12s")  # settings, machine, the patch's place, the patch
 CODE_SIZE, TRACE_SIZE, BASE = 1024, 2048, 0x40_0000
-WHOLE_LIBRARY = 0xF8  # these settings go through a session, which is far slower
+WHOLE_LIBRARY = 40  # one input in so many goes through a session, which is far slower
 MODES = [value for name, value in vars(native).items() if name.startswith("MODE_")]
 FUNCTIONS = {f"f{at}": (at, 60) for at in range(0, CODE_SIZE, 64)}
 EVENTS = ("interrupts", "transactions", "power", "overflows")
@@ -54,7 +55,7 @@ def run(data):
         code, place = MACHINES[machine % len(MACHINES)].code[BASE], place % CODE_SIZE
         code = (code[:place] + patch + code[place + 12 :])[:CODE_SIZE].ljust(CODE_SIZE, b"\xc3")
         trace = data[HEADER.size :][:TRACE_SIZE]
-        if settings >= WHOLE_LIBRARY:
+        if not zlib.crc32(data) % WHOLE_LIBRARY:
             _decode_session(code, trace)
         else:
             _follow(settings, code, trace)

@@ -62,6 +62,8 @@ class Machine:
         for _ in range(FUNCTIONS_PER_AREA):
             kinds = self.random.choices(list(ENCODINGS), WEIGHTS, k=self.random.randint(2, 40))
             starts.append(at)
+            # libipt would take a system call's TIP.PGD for that of a move to CR3 just before it.
+            kinds = [k for kind in kinds for k in [kind] + ["conditional"] * ("cr3" in kind)]
             for kind in [*kinds, "return"]:
                 # 0x40 is a prefix in 64-bit code, and an instruction in 32-bit code.
                 extra = ["40"] * (kind == "plain" and word_bits == 32)

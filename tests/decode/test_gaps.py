@@ -160,6 +160,12 @@ def test_the_kernel_has_its_saved_code_and_names(tmp_path):
     assert tree == {("Main",): (1, 2), ("Main", "entry_SYSCALL_64"): (1, 2)}
 
 
+def test_a_pip_shows_that_a_move_to_cr3_ran(tmp_path):
+    scene = Scene("a: mov %rax, %cr3; b: syscall")
+    packets = "psb:a pip:0x1000:0 ovf fup:a pip:0x2000:0 tip_pgd"
+    assert scene.story(scene.session(tmp_path / "s", packets)) == "a <overflow> a b"
+
+
 def test_a_retpoline_is_a_tail_call_and_pops_the_processors_stack(tmp_path):
     scene = Scene(SCENE)
     session = scene.session(tmp_path / "s", "psb:Main tnt:n tip:Thunk tip:Inner tnt:TTTT tip_pgd")

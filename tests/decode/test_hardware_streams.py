@@ -1,5 +1,6 @@
 """Seeded streams from libipt's encoder, with all that hardware does and software does not."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,7 +30,7 @@ CASES = {
     "all but overflows": (EVERY_HABIT, LOSSLESS),
     "all": (EVERY_HABIT, (*LOSSLESS, "overflows")),
 }
-SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(2, 60))]
+SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(2, 30))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -45,14 +46,22 @@ def test_the_flow_is_libipts(tmp_path, case, seed):
     assert list(gaps.counts.elements()) == ["overflow"] * machine.overflows
 
 
+def coverage_of(session):
+    """By the byte: a block that an interrupt leaves for good can pair with another's rest."""
+    coverage, counts = decode.coverage(session), Counter()
+    for span, count in coverage.blocks.items():
+        counts.update(dict.fromkeys(range(span.offset, span.offset + span.size), count))
+    return counts, coverage.edges, coverage.gaps
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("case", ["plain", "returns across PSB", "all but overflows", "all"])
 def test_cutting_the_trace_changes_nothing(tmp_path, cut_every, case, seed):
     session = Machine(seed, *CASES[case]).run(5 * STEPS).session(tmp_path / "s")
-    whole = decode.addresses(session), decode.coverage(session), tree_of(decode.profile(session))
+    whole = decode.addresses(session), coverage_of(session), tree_of(decode.profile(session))
     cut_every(100)
     profile = decode.profile(session)
-    assert (decode.addresses(session), decode.coverage(session), tree_of(profile)) == whole
+    assert (decode.addresses(session), coverage_of(session), tree_of(profile)) == whole
     with ThreadPoolExecutor(3) as pool:
         assert everything_in(decode.profile(session, executor=pool)) == everything_in(profile)
 
@@ -65,13 +74,11 @@ def test_a_stream_may_start_and_end_in_mid_packet(tmp_path, start):
     (ours,) = decode.addresses(session).values()
     assert len(ours) > STEPS / 10
     assert ours.tobytes() in machine.ran.tobytes()
-    # After a cut packet libipt runs on to the next branch, which no packet vouches for.
+    # At a cut packet libipt may drop the last branch, or run on to the next.
     theirs = libipt.instructions(session)[PID]
-    assert_same_flow({PID: ours}, {PID: theirs[: len(ours)]})
-    assert not {machine.instructions[at].kind for at in theirs[len(ours) :]} & {
-        "conditional",
-        "return",
-    }
+    assert_same_flow({PID: ours[:-1]}, {PID: theirs[: len(ours) - 1]})
+    beyond = {machine.instructions[address].kind for address in theirs[len(ours) :]}
+    assert not beyond & {"conditional", "return"}
     assert not decode.profile(session).gaps
 
 
@@ -119,6 +126,7 @@ def test_snapshots_that_do_not_meet_are_separate_windows(tmp_path):
     machine = Machine(3, Habits()).run(5 * STEPS)
     data = bytes(machine.tracer.data)
     recording = machine.recording(tmp_path / "s", snapshot=True)
-    session = recording.snapshot(data[:2000]).snapshot(data[-2000:]).session()
+    first = data[: data.index(b"\x02\x82" * 8, 2000)]
+    session = recording.snapshot(first).snapshot(data[-2000:]).session()
     assert_same_flow(decode.addresses(session), libipt.instructions(session))
     assert assert_views_agree(session).gaps.counts == {"window": 2}

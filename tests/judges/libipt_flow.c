@@ -121,7 +121,8 @@ int main(int count, char **arguments)
     if (config.begin == MAP_FAILED)
         fail("cannot read the trace", -pte_invalid, 0, 0);
     config.end = config.begin + size;
-    config.cpu = (struct pt_cpu){pcv_intel, atoi(arguments[3]), atoi(arguments[4]), atoi(arguments[5])};
+    config.cpu =
+        (struct pt_cpu){pcv_intel, atoi(arguments[3]), atoi(arguments[4]), atoi(arguments[5])};
     pt_cpu_errata(&config.errata, &config.cpu);
     config.mtc_freq = atoi(arguments[6]);
     config.cpuid_0x15_ebx = atoi(arguments[7]);

@@ -60,6 +60,7 @@ int main(void)
         pthread_join(threads[number], NULL);
     printf("{\"leaf\": %ld, \"fibonacci\": %ld, \"by_pointer\": %ld, \"tail_caller\": %ld, "
            "\"compare\": %ld, \"work\": %ld}\n",
-           calls.leaf, calls.fibonacci, calls.by_pointer, calls.tail_caller, calls.compare, calls.work);
+           calls.leaf, calls.fibonacci, calls.by_pointer, calls.tail_caller, calls.compare,
+           calls.work);
     return 0;
 }

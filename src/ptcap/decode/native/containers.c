@@ -34,7 +34,8 @@ void buffer_free(Buffer *buffer)
 uint64_t *table_insert(Table *table, uint64_t first, uint64_t second)
 {
     if (2 * table->used >= table->capacity) {
-        Table larger = {.capacity = table->capacity ? 2 * table->capacity : 16, .used = table->used};
+        Table larger = {.capacity = table->capacity ? 2 * table->capacity : 16,
+                        .used = table->used};
         if (!(larger.entries = calloc(larger.capacity, sizeof(Entry))))
             return out_of_memory();
         FOR_EACH_ENTRY(entry, table)

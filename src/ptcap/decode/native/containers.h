@@ -65,5 +65,6 @@ static inline uint64_t *table_at(Table *table, uint64_t first, uint64_t second)
 }
 
 #define FOR_EACH_ENTRY(entry, table) \
-    for (Entry *entry = (table)->entries; entry && entry < (table)->entries + (table)->capacity; entry++) \
+    for (Entry *entry = (table)->entries; \
+         entry && entry < (table)->entries + (table)->capacity; entry++) \
         if (entry->first)

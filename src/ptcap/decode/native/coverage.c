@@ -17,7 +17,8 @@ static void expand_runs(Output *output)
         for (unsigned left = block->runs[bits].instructions; left;) {
             Block *next = run_step(block, &bits);
             count_range(output, block, block->count, entry->value);
-            count_edge(output, block, next, next->offset != block->offset + block->size, entry->value);
+            count_edge(output, block, next, next->offset != block->offset + block->size,
+                       entry->value);
             left -= block->count;
             block = next;
         }

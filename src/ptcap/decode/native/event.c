@@ -30,7 +30,9 @@ static void set_address(Event *event, const Packet *packet)
 
 static void set_mode(EventReader *reader, const Packet *packet)
 {
-    reader->next_word_bits = packet->value & EXEC_LONG ? 64 : packet->value & EXEC_DEFAULT_32 ? 32 : 16;
+    reader->next_word_bits = packet->value & EXEC_LONG         ? 64
+                             : packet->value & EXEC_DEFAULT_32 ? 32
+                                                               : 16;
 }
 
 /* Take the address of a FUP, if that is what comes next. */
@@ -129,6 +131,10 @@ static inline EventKind read_event(EventReader *reader, Event *event)
         case PACKET_CFE:
         case PACKET_TRIG:
             fup_means = packet.value & IP_FLAG ? EVENT_PASS : fup_means;
+            break;
+        case PACKET_PIP:
+            if (fup_means == EVENT_INTERRUPT)
+                return EVENT_PAGING;
             break;
         case PACKET_BAD:
             return EVENT_BAD;

@@ -11,6 +11,7 @@ typedef enum {
     EVENT_INTERRUPT, /* something happened before `ip` ran; TARGET or DISABLE says what */
     EVENT_ABORT,     /* the same, for a transaction that is rolled back */
     EVENT_PASS,      /* execution came to `ip` and carried on */
+    EVENT_PAGING,    /* CR3 was written */
     EVENT_SYNC,      /* a PSB+, with `ip` if tracing is on */
     EVENT_PTWRITE,
     EVENT_OVERFLOW,

@@ -1,7 +1,6 @@
 #include "flow.h"
 
-/* How far to look for the address of a transaction's abort, before blaming BDM64. */
-#define ABORT_SEARCH_BLOCKS 256
+#define BLOCKS_AHEAD 256
 
 static bool has_erratum(const Flow *flow, unsigned erratum)
 {
@@ -134,32 +133,48 @@ static void enter_handler(Flow *flow)
     flow->word_bits = flow->events.word_bits;
 }
 
-/* BDM64: the branch just before an abort may be logged with the wrong outcome. */
-static void correct_last_branch(Flow *flow)
+/* Whether a block that fits lies just ahead, with no help from the trace. Nothing is run. */
+static bool lies_ahead(Flow *flow, bool fits(const Flow *, const Block *, uint64_t))
 {
     uint64_t ip = flow->ip;
 
-    for (int blocks = 0; blocks < ABORT_SEARCH_BLOCKS; blocks++) {
+    for (int blocks = 0; blocks < BLOCKS_AHEAD; blocks++) {
         Place place = space_find(&flow->space, ip, flow->word_bits);
-        if (flow->event.ip == ip || flow->event.ip - ip < place.block->size)
-            return;
+        if (fits(flow, place.block, ip))
+            return true;
         if (place.block->ending > ENDS_CALL)
             break;
         ip = direct_target(flow, place, is_direct_branch(place.block));
     }
-    flow->ip = flow->event.ip;
-    flow->place.block = NULL;
+    return false;
 }
 
-/* The address of the PTWRITE that the event is for, or 0. */
-static uint64_t pass_ptwrite(Flow *flow)
+static bool holds_event(const Flow *flow, const Block *block, uint64_t ip)
+{
+    return flow->event.ip == ip || flow->event.ip - ip < block->size;
+}
+
+static bool writes_cr3(const Flow *Py_UNUSED(flow), const Block *block, uint64_t Py_UNUSED(ip))
+{
+    return block->ending == ENDS_MOV_CR3;
+}
+
+/* BDM64: the branch just before an abort may be logged with the wrong outcome. */
+static void correct_last_branch(Flow *flow)
+{
+    if (!lies_ahead(flow, holds_event)) {
+        flow->ip = flow->event.ip;
+        flow->place.block = NULL;
+    }
+}
+
+/* Run up to and including the next block with this ending. Returns its last address, or 0. */
+static uint64_t pass(Flow *flow, Ending ending)
 {
     Walk walk = {0};
     Block *block;
 
-    if (flow->event.has_ip && !flow_reach(flow, flow->event.ip))
-        return 0;
-    while ((block = flow_arrive(flow))->ending != ENDS_PTWRITE)
+    while ((block = flow_arrive(flow))->ending != ending)
         if (!flow_go_on(flow, block, &walk))
             return 0;
     uint64_t ip = flow->ip + block_prefix(block, block->count - 1);
@@ -173,10 +188,13 @@ static void take_ptwrite(Flow *flow)
 
     if (flow->state == FLOW_LOST && event->has_ip && flow->has_branches)
         resume(flow);
-    uint64_t ip = flow->state == FLOW_ON ? pass_ptwrite(flow) : 0;
+    if (flow->state == FLOW_ON && event->has_ip)
+        flow_reach(flow, event->ip);
+    uint64_t ip = flow->state == FLOW_ON ? pass(flow, ENDS_PTWRITE) : 0;
     if (flow->output.mode == MODE_PTWRITES)
-        output_log(&flow->output, (Record){RECORD_PTWRITE, event->count, event->has_ip ? event->ip : ip,
-                                           event->value, .time = flow->events.clock.now});
+        output_log(&flow->output,
+                   (Record){RECORD_PTWRITE, event->count, event->has_ip ? event->ip : ip,
+                            event->value, .time = flow->events.clock.now});
 }
 
 static void take_sync(Flow *flow)
@@ -226,6 +244,10 @@ static inline void answer(Flow *flow)
             flow_reach(flow, flow->event.ip);
         if (flow->state == FLOW_LOST)
             resume(flow);
+        break;
+    case EVENT_PAGING: /* unless it belongs to the interrupt or the far branch that comes next */
+        if (flow->state == FLOW_ON && !flow->interruption && lies_ahead(flow, writes_cr3))
+            pass(flow, ENDS_MOV_CR3);
         break;
     case EVENT_SYNC:
         take_sync(flow);
@@ -294,7 +316,8 @@ Stop flow_run(Flow *flow)
         EventKind kind = event->kind;
         if (flow->has_branches || kind >= EVENT_PTWRITE)
             answer(flow);
-        flow->interruption = kind == EVENT_INTERRUPT || kind == EVENT_ABORT ? kind : 0;
+        if (kind != EVENT_PAGING)
+            flow->interruption = kind == EVENT_INTERRUPT || kind == EVENT_ABORT ? kind : 0;
     }
     return STOP_FULL;
 }

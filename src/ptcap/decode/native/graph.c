@@ -19,8 +19,10 @@ static Block *disassemble(Graph *graph, uint64_t offset, unsigned word_bits)
     unsigned long long target, function;
     Block *block = NULL;
 
-    PyObject *found = PyObject_CallMethod((PyObject *)graph, "disassemble", "KI", offset, word_bits);
-    if (!found || !PyArg_ParseTuple(found, "y#bKKb", &lengths, &count, &ending, &target, &function, &flags))
+    PyObject *found =
+        PyObject_CallMethod((PyObject *)graph, "disassemble", "KI", offset, word_bits);
+    if (!found ||
+        !PyArg_ParseTuple(found, "y#bKKb", &lengths, &count, &ending, &target, &function, &flags))
         goto done;
     if (count > LONGEST_BLOCK || ending > ENDS_STRADDLING || !count != (ending >= ENDS_MISSING)) {
         PyErr_SetString(PyExc_ValueError, "not a block");

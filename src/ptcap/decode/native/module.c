@@ -49,7 +49,8 @@ static PyObject *flow_new(PyTypeObject *type, PyObject *arguments, PyObject *key
         flow->space.graphs = PyDict_New();
         output_init(&flow->output, mode);
         for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(returns); index++)
-            returns_push(&flow->returns, PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(returns, index)));
+            returns_push(&flow->returns,
+                         PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(returns, index)));
     }
     if (PyErr_Occurred())
         Py_CLEAR(self);

@@ -31,7 +31,8 @@ void output_log(Output *output, Record record)
 }
 
 /* The first `count` instructions of a block ran. The caller adds them to the total. */
-void output_instructions(Output *output, Block *block, uint64_t address, unsigned count, uint64_t time)
+void output_instructions(Output *output, Block *block, uint64_t address, unsigned count,
+                         uint64_t time)
 {
     if (output->mode == MODE_ADDRESSES) {
         for (unsigned index = 0; index < count; address += block->lengths[index++])

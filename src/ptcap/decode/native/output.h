@@ -71,7 +71,8 @@ void output_init(Output *output, Mode mode);
 void output_free(Output *output);
 bool output_is_full(const Output *output);
 void output_log(Output *output, Record record);
-void output_instructions(Output *output, Block *block, uint64_t address, unsigned count, uint64_t time);
+void output_instructions(Output *output, Block *block, uint64_t address, unsigned count,
+                         uint64_t time);
 /* (log, bulk, instructions) */
 PyObject *output_take(Output *output, uint64_t time);
 

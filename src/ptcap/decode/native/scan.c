@@ -33,7 +33,8 @@ static PyObject *packets_next(Packets *self)
     packet_next(&self->reader, &packet);
     if (packet.kind == PACKET_END)
         return NULL;
-    return Py_BuildValue("KKIKI", packet.offset, packet.size, packet.kind, packet.value, packet.detail);
+    return Py_BuildValue("KKIKI", packet.offset, packet.size, packet.kind, packet.value,
+                         packet.detail);
 }
 
 PyTypeObject PacketsType = {

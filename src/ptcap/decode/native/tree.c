@@ -46,7 +46,8 @@ static PyObject *child(TreeObject *self, PyObject *arguments)
 {
     unsigned long long parent, function, calls;
 
-    if (!PyArg_ParseTuple(arguments, "KKK", &parent, &function, &calls) || !check_node(self, parent))
+    if (!PyArg_ParseTuple(arguments, "KKK", &parent, &function, &calls) ||
+        !check_node(self, parent))
         return NULL;
     uint64_t node = tree_child(&self->tree, parent, function);
     tree_node(&self->tree, node)->calls += calls;
@@ -91,7 +92,8 @@ static PyObject *graft(TreeObject *self, PyObject *arguments)
     const char *nodes;
     Py_ssize_t size;
 
-    if (!PyArg_ParseTuple(arguments, "Ky#KK", &at, &nodes, &size, &first, &stop) || !check_node(self, at))
+    if (!PyArg_ParseTuple(arguments, "Ky#KK", &at, &nodes, &size, &first, &stop) ||
+        !check_node(self, at))
         return NULL;
     if (first >= stop || stop > size / sizeof(Node))
         return PyErr_Format(PyExc_IndexError, "no such nodes");

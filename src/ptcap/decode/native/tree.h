@@ -18,7 +18,10 @@ extern PyTypeObject TreeType;
 uint64_t tree_add(Tree *tree, uint64_t parent, uint64_t function);
 void tree_free(Tree *tree);
 
-static inline Node *tree_node(Tree *tree, uint64_t index) { return ITEMS(&tree->nodes, Node) + index; }
+static inline Node *tree_node(Tree *tree, uint64_t index)
+{
+    return ITEMS(&tree->nodes, Node) + index;
+}
 
 static inline uint64_t tree_child(Tree *tree, uint64_t parent, uint64_t function)
 {

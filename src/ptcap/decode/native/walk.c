@@ -92,8 +92,9 @@ void flow_depart(Flow *flow)
 void flow_lose(Flow *flow, GapCause cause)
 {
     flow_depart(flow);
-    stack_transfer(&flow->output, &(Record){RECORD_GAP, cause, flow->state == FLOW_ON ? flow->ip : 0,
-                                            flow->event.offset, .time = flow->time});
+    stack_transfer(&flow->output,
+                   &(Record){RECORD_GAP, cause, flow->state == FLOW_ON ? flow->ip : 0,
+                             flow->event.offset, .time = flow->time});
     flow->missing_function = cause == GAP_MISSING_CODE ? flow->function : 0;
     flow->state = FLOW_LOST;
     flow->bits = NO_BITS;

@@ -9,8 +9,9 @@ const HUES = [28, 205, 140, 48, 270, 350, 175, 90];
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 
-const functions = data.functions.map(([name, image, calls, own, inclusive, time, inclusiveTime]) => (
-  {name, image, calls, own, inclusive, time, inclusiveTime, matches: false}));
+const functions = data.functions.map(
+    ([name, image, calls, own, inclusive, time, inclusiveTime]) =>
+        ({name, image, calls, own, inclusive, time, inclusiveTime, matches: false}));
 const images = [...new Set(functions.map((entry) => entry.image))];
 
 const root = {entry: {name: "all", image: ""}, depth: 0, instructions: 0, time: 0, children: []};
@@ -53,7 +54,9 @@ function colour({name, image}) {
 }
 
 function describe(node) {
-  const facts = [`${plural(node.instructions, "instruction")} (${percent(node.instructions, root.instructions)})`];
+  const facts = [
+    `${plural(node.instructions, "instruction")} (${percent(node.instructions, root.instructions)})`
+  ];
   if (data.timed) facts.push(duration(node.time));
   if (node !== root) facts.push(plural(node.calls, "call"), node.entry.image);
   $("detail").replaceChildren(element("b", node.entry.name), ` \u2002${facts.join(" \u00b7 ")}`);
@@ -76,7 +79,8 @@ function drawFlames() {
   const whole = view.zoom[view.measure] || 1;
   const boxes = document.createDocumentFragment();
   let deepest = 0;
-  for (let node = view.zoom.parent; node; node = node.parent) boxes.prepend(flame(node, 0, 1, pixels));
+  for (let node = view.zoom.parent; node; node = node.parent)
+    boxes.prepend(flame(node, 0, 1, pixels));
   for (const pending = [[view.zoom, 0]]; pending.length;) {
     let [node, left] = pending.pop();
     boxes.append(flame(node, left, node === view.zoom ? 1 : node[view.measure] / whole, pixels));
@@ -101,9 +105,13 @@ function zoom(node) {
 }
 
 const COLUMNS = [
-  ["name", "Function", "name"], ["image", "Image", "image"], ["calls", "Calls", "number"],
-  ["own", "Own instructions", "share"], ["inclusive", "Inclusive", "share"],
-  ...(data.timed ? [["time", "Own time", "number"], ["inclusiveTime", "Inclusive time", "number"]] : []),
+  ["name", "Function", "name"],
+  ["image", "Image", "image"],
+  ["calls", "Calls", "number"],
+  ["own", "Own instructions", "share"],
+  ["inclusive", "Inclusive", "share"],
+  ...(data.timed ? [["time", "Own time", "number"], ["inclusiveTime", "Inclusive time", "number"]]
+                 : []),
 ];
 
 function cell(entry, key, kind) {
@@ -125,7 +133,8 @@ function drawColumns() {
       view.order = key;
       drawTable();
     };
-    if (key === view.order) heading.setAttribute("aria-sort", view.descending ? "descending" : "ascending");
+    if (key === view.order)
+      heading.setAttribute("aria-sort", view.descending ? "descending" : "ascending");
     return heading;
   }));
 }
@@ -162,7 +171,8 @@ function search(text) {
   }
   const found = functions.filter((entry) => entry.matches).length;
   const share = percent(matchedWeight(), root[view.measure]);
-  $("matches").textContent = query && `${plural(found, "function")}, ${share} of the ${view.measure}`;
+  $("matches").textContent =
+      query && `${plural(found, "function")}, ${share} of the ${view.measure}`;
   view.rows = ROWS_AT_ONCE;
   drawFlames();
   drawTable();
@@ -170,8 +180,10 @@ function search(text) {
 
 document.title = `${data.title} - ptcap report`;
 $("title").textContent = $("title").title = data.title;
-$("summary").textContent = [plural(data.instructions, "instruction"), plural(functions.length, "function"),
-                            plural(data.threads, "thread"), data.source].join(" \u00b7 ");
+$("summary").textContent = [
+  plural(data.instructions, "instruction"), plural(functions.length, "function"),
+  plural(data.threads, "thread"), data.source
+].join(" \u00b7 ");
 $("missing").append(...data.missing.map((line) => element("li", line)));
 $("detail").textContent = "Point at a call for its figures, and click it to zoom.";
 $("measure").hidden = !data.timed;
