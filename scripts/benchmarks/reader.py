@@ -55,10 +55,8 @@ def run(bench):
         bench.memory(f"Peak memory, {what}", extract, at_most=100)
 
     def growth(what, before, peer_name, peer):
-        """Ten times the input, once. The peer's growth shows what the disk adds."""
-        after = bench.compare(
-            f"`extract`, {what}", extract, peer_name, peer, before=clean, runs=1, warm_up=False
-        )
+        """Ten times the input. The peer's growth shows what the disk adds."""
+        after = bench.compare(f"`extract`, {what}", extract, peer_name, peer, before=clean, runs=1)
         ours, theirs = (large / small for large, small in zip(after, before, strict=True))
         bench.row(
             "Growth from a tenth of that", f"{ours:.1f} times", f"{peer_name}: {theirs:.1f} times"
