@@ -42,11 +42,13 @@ class Client:
         self.last_error: PtcapError | None = None  # after which the supervisor is ready for more
         self._channel = Channel(ours)
         self._sending = threading.Lock()
-        self._closer = weakref.finalize(self, _close, self._channel, self._process, os.getpid())
+        self._owner = os.getpid()
+        self._closer = weakref.finalize(self, _close, self._channel, self._process, self._owner)
 
     @property
     def closed(self) -> bool:
-        return not self._closer.alive
+        """Also true in a fork of the caller, which must start a supervisor of its own."""
+        return not self._closer.alive or os.getpid() != self._owner
 
     def fileno(self) -> int:
         return self._channel.fileno()

@@ -77,7 +77,7 @@ def _become(command: Command, channel: int) -> NoReturn:
     try:
         if not os.read(channel, 1):
             os._exit(1)
-        floor = max(2, *command.descriptors, 2) + 1
+        floor = max([2, *command.descriptors]) + 1
         channel = fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, floor)
         _install(command.descriptors, floor)
         os.chdir(command.cwd)

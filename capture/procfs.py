@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import stat
@@ -76,6 +77,18 @@ def open_area(pid: int, area: Area) -> int | None:
 
 def threads(pid: int) -> list[int]:
     return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+
+
+def family(pid: int) -> list[int]:
+    """The threads of a process and of its descendants, as far as they can be found."""
+    found: list[int] = []
+    pending = [pid]
+    while pending:
+        with contextlib.suppress(OSError):
+            found += (tids := threads(process := pending.pop()))
+            for tid in tids:
+                pending += map(int, read(process, f"task/{tid}/children").split())
+    return found
 
 
 def status(pid: int) -> dict[str, str]:

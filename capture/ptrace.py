@@ -122,6 +122,14 @@ def event_message(tid: int) -> int:
     return message.value
 
 
+def task_of_event(tid: int) -> int:
+    """`event_message` of a clone or an exec. A kill meanwhile would have replaced it."""
+    message = event_message(tid)
+    if get_siginfo(tid).code >> 8 == EVENT_EXIT:
+        raise ProcessLookupError
+    return message
+
+
 def get_siginfo(tid: int) -> Siginfo:
     info = Siginfo()
     _request(_GETSIGINFO, tid, 0, ctypes.addressof(info))

@@ -126,8 +126,7 @@ class Supervision:
             self._recording = None
             recording.finish()
             self._size = recording.size
-        if self._target.mode != "run":
-            self._target.unpin()
+        self._target.unpin()
 
     def _follow(self, recording: Recording, limit: int) -> None:
         last = reported = time.monotonic()

@@ -32,7 +32,8 @@ class Target:
         self.signalled: dict[int, int] = {}  # the last thread that a tracer gave each signal to
         self.command: Command | None = None  # how it was started, in `run` mode
         self._launch: Launch | None = None
-        self._affinities: dict[int, set[int]] = {}
+        self._affinities: dict[int, set[int]] = {}  # from before `pin`
+        self._pinned_to: set[int] = set()
 
     @classmethod
     def launch(cls, command: Command, cpus: Cpus) -> Target:
@@ -77,10 +78,13 @@ class Target:
             # The scheduler has just put the thread on the idlest CPU that it knows of.
             chosen = procfs.current_cpu(self.tid)
             cpus = (chosen if chosen in allowed else min(allowed),)
+        self._pinned_to = set(cpus)
         try:
-            for tid in self.threads():
+            for tid in [self.tid] if self.mode == "run" else procfs.family(self.pid):
                 with contextlib.suppress(ProcessLookupError):
                     self._affinities[tid] = os.sched_getaffinity(tid)
+            for tid in self.threads():
+                with contextlib.suppress(ProcessLookupError):
                     os.sched_setaffinity(tid, cpus)
             granted = os.sched_getaffinity(self.tid)
         except PermissionError:
@@ -98,11 +102,14 @@ class Target:
         self.cpus = list(cpus)
 
     def unpin(self) -> None:
-        """Give each thread its affinity back. Those born since get the main thread's."""
+        """Give the threads their affinity back, and those born since the first thread's.
+
+        One that the program has moved elsewhere meanwhile stays there.
+        """
         before, self._affinities = self._affinities, {}
-        with contextlib.suppress(OSError):
-            for tid in self.threads() if self.tid in before else ():
-                with contextlib.suppress(OSError):
+        for tid in procfs.family(self.pid) if self.tid in before and not self.ended else ():
+            with contextlib.suppress(OSError):
+                if os.sched_getaffinity(tid) <= self._pinned_to:
                     os.sched_setaffinity(tid, before.get(tid, before[self.tid]))
 
     def release(self) -> None:

@@ -133,6 +133,20 @@ def test_a_recorder_shares_images_and_leaks_nothing(runs, tmp_path, monkeypatch)
         recorder.run([program])
 
 
+def test_a_recorder_works_on_in_forks():
+    script = """if True:
+        import multiprocessing, ptcap
+        recorder = ptcap.Recorder(backend="software")
+        def status(n):
+            with recorder.run(["sh", "-c", f"exit {n}"]) as session:
+                return session.returncode
+        assert status(1) == 1
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(pool.map(status, [2, 3]), status(4))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"[2, 3] 4\n"
+
+
 def test_the_library_prints_nothing_and_leaves_signals_alone():
     script = """if True:
         import ptcap, signal

@@ -84,6 +84,17 @@ def test_other_threads_and_children_are_not_recorded(loop):
     assert calls_by_perf(tracer.session, "callee") == 2
 
 
+def test_those_born_in_a_region_are_unpinned_with_it():
+    with trace(cpu=max(CPUS)):
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        thread = threading.Thread(target=child.wait)
+        thread.start()
+    affinities = [os.sched_getaffinity(task) for task in (child.pid, thread.native_id)]
+    child.stdin.close()
+    thread.join()
+    assert affinities == [CPUS, CPUS]
+
+
 def test_a_region_in_a_second_thread(loop):
     tracer = trace()
     thread = threading.Thread(target=tracer.call, args=[loop, 20])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 from collections import deque
@@ -9,6 +10,7 @@ from collections import deque
 from ptcap.capture import ptrace
 
 _CHILDREN = {signal.SIGCHLD}
+_PATIENCE = 0.1  # seconds
 
 
 class Events:
@@ -16,7 +18,6 @@ class Events:
 
     def __init__(self) -> None:
         self._queue: deque[tuple[int, int]] = deque()
-        self._early: dict[int, int] = {}  # first stops that came before the parent's report
 
     def next(self, seconds: float, *, many: bool) -> tuple[int, int] | None:
         """The next event, if one comes in time. With `many` threads, each gets its turn."""
@@ -34,24 +35,22 @@ class Events:
 
     def wait_for(self, tid: int) -> int:
         """The next status of one thread. Those of others keep their order."""
-        if tid in self._early:
-            return self._early.pop(tid)
-        for event in self._queue:
-            if event[0] == tid:
-                self._queue.remove(event)
-                return event[1]
-        # Waiting for it alone could hang: a dead leader is reported only after its threads.
-        while (event := os.waitpid(-1, ptrace.WALL))[0] != tid:
-            self._queue.append(event)
-        return event[1]
+        while True:
+            for event in self._queue:
+                if event[0] == tid:
+                    self._queue.remove(event)
+                    return event[1]
+            if (event := os.waitpid(-1, os.WNOHANG | ptrace.WALL))[0]:
+                self._queue.append(event)
+            elif not signal.sigtimedwait(_CHILDREN, _PATIENCE):
+                self._let_threads_exit()
 
     def put_back(self, tid: int, status: int) -> None:
         self._queue.appendleft((tid, status))
 
-    def too_early(self, tid: int, status: int) -> None:
-        self._early[tid] = status
-
-    def unclaimed(self) -> list[int]:
-        """New threads whose parents died before they could report them."""
-        early, self._early = self._early, {}
-        return list(early)
+    def _let_threads_exit(self) -> None:
+        """A leader that has been killed is reported only after its threads, which wait for us."""
+        for event in [event for event in self._queue if event[1] >> 16 == ptrace.EVENT_EXIT]:
+            self._queue.remove(event)
+            with contextlib.suppress(ProcessLookupError):
+                ptrace.resume(event[0])

@@ -12,6 +12,8 @@ from ptcap.capture.software.thread import NO_SYSCALL, Thread
 
 Call = Callable[..., int]
 
+_GETTID = 186
+
 
 @contextlib.contextmanager
 def injection(thread: Thread, events: Events) -> Iterator[Call]:
@@ -42,6 +44,16 @@ def injection(thread: Thread, events: Events) -> Iterator[Call]:
         thread.changed = thread.recheck = True
         thread.store()
         ptrace.set_sigmask(thread.tid, mask)
+
+
+def take_back_entry(thread: Thread, events: Events) -> None:
+    """Move a thread from the entry of a system call to just before it."""
+    regs = thread.regs
+    number, regs.orig_rax = regs.orig_rax, _GETTID  # a seccomp filter might kill for no call at all
+    ptrace.set_registers(thread.tid, regs)
+    _run_to_syscall(thread.tid, events)
+    regs.rip, regs.rax, regs.orig_rax = regs.rip - 2, number, NO_SYSCALL
+    thread.syscall, thread.changed = None, True
 
 
 def _run_to_syscall(tid: int, events: Events) -> None:

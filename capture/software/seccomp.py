@@ -14,11 +14,11 @@ _ALLOWING = (0x7FFF0000, 0x7FFC0000)  # SECCOMP_RET_ALLOW, SECCOMP_RET_LOG
 _INSTRUCTION_POINTER = (8, 12)  # offsets in struct seccomp_data
 
 # What the translator makes a process call: rt_sigprocmask, gettid and tkill to trap, and
-# memfd_create, mmap, close, mremap and munmap for its memory.
+# memfd_create, mmap, close, madvise, mremap and munmap for its memory.
 _NEEDED = (
     *((14, 2), (186,), (200, 1, 16), (319, 0, 1)),
     *((9, 0, 4096, prot, flags, 3) for prot in (3, 5) for flags in (0x01, 0x11)),
-    *((3, 3), (25,), (11,)),
+    *((3, 3), (28, 0, 4096, 10), (25,), (11,)),
 )
 
 _ARITHMETIC: dict[int, Callable[[int, int], int]] = {

@@ -10,7 +10,8 @@ from iced_x86 import Decoder
 from ptcap.capture import ptrace
 from ptcap.capture.software import instructions as x86
 from ptcap.capture.software import log
-from ptcap.capture.software.thread import EINTR, TRAP_FLAG, Thread
+from ptcap.capture.software.interruptions import EINTR
+from ptcap.capture.software.thread import TRAP_FLAG, Thread
 
 _SIGTRAP_BIT = 1 << signal.SIGTRAP - 1
 _TRAP_TRACE = 2

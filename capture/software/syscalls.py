@@ -66,11 +66,12 @@ def before(thread: Thread, call: Syscall) -> Obstacle | None:
         ours = (cache.shared.span, cache.areas.shared.span) if cache else ()
         if any(start < span.stop and span.start < end for span in ours):
             return Obstacle("changes the memory where its translated code is")
+    thread.cloning = number in (CLONE, CLONE3, FORK, VFORK, None)
     if number in _KILLS:
         thread.streak = 0
     elif number == PTRACE or (number in (CLONE, CLONE3) and clone_flags(thread) & _CLONE_UNTRACED):
         return Obstacle("is a debugger, and a process can have only one tracer", final=True)
-    elif number == EXECVE and gains_privilege(_path(thread, first)):
+    elif number in (EXECVE, EXECVEAT) and gains_privilege(_program(thread, call)):
         return Obstacle("runs a set-id program, which tracing would deny its rights", final=True)
     elif (number, first) in ((PRCTL, 22), (SECCOMP, 0), (SECCOMP, 1)):
         strict = second == 1 if number == PRCTL else (first, second) == (0, 0)
@@ -107,6 +108,13 @@ def after(thread: Thread, call: Syscall) -> None:
         space.forget(*_EVERYWHERE, only_shared=number is not None)
     if number == MMAP and third & mmap.PROT_EXEC and not fourth & mmap.MAP_ANONYMOUS:
         space.discover(thread.tid)
+
+
+def note_descriptors(thread: Thread) -> None:
+    """Take in the files that a process has open from before we saw it."""
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{thread.tid}/fd"):
+            _note_writable(thread, int(descriptor), lasting=False)
 
 
 def gains_privilege(path: str | bytes) -> bool:
@@ -156,6 +164,10 @@ def _filter_permits(thread: Thread, address: int) -> bool:
     return len(code) < 8 * length or seccomp.permits(code)
 
 
-def _path(thread: Thread, address: int) -> bytes:
+def _program(thread: Thread, call: Syscall) -> bytes:
+    """The file that an exec names, as we can reach it."""
+    directory, address = call.arguments[:2] if call.number == EXECVEAT else (-1, call.arguments[0])
     path = thread.process.space.read(address, 4096).partition(b"\0")[0]
-    return b"/proc/%d/%b/%b" % (thread.tid, b"root" if path.startswith(b"/") else b"cwd", path)
+    start = b"cwd" if directory & 1 << 31 else b"fd/%d" % (directory & 0xFFFFFFFF)
+    whole = b"/proc/%d/%b/%b" % (thread.tid, b"root" if path[:1] == b"/" else start, path)
+    return whole.rstrip(b"/")

@@ -9,16 +9,21 @@ from ptcap.capture import procfs
 from ptcap.capture.software.files import MappedFiles
 from ptcap.capture.software.output import Output
 from ptcap.capture.software.space import Space, Watchlist
-from ptcap.capture.software.syscalls import CLONE_THREAD, CLONE_VM
+from ptcap.capture.software.syscalls import CLONE_THREAD, CLONE_VM, note_descriptors
 from ptcap.capture.software.thread import Process, Thread
 from ptcap.capture.software.translator.engine import Translator
 
 
 class Tasks:
     def __init__(
-        self, output: Output, files: MappedFiles, watch: Watchlist, translator: Translator
+        self,
+        threads: dict[int, Thread],
+        output: Output,
+        files: MappedFiles,
+        watch: Watchlist,
+        translator: Translator,
     ) -> None:
-        self.threads: dict[int, Thread] = {}
+        self._threads = threads
         self._output, self._files, self._watch, self._translator = output, files, watch, translator
         self._counts: Counter[int] = Counter()  # threads of each pid
 
@@ -33,6 +38,7 @@ class Tasks:
             if thread.recorded or tid == pid:
                 self._name(thread, exec=exec)
         process.space.discover(tids[0])
+        note_descriptors(self._threads[tids[0]])
 
     def cloned(self, parent: Thread, tid: int, flags: int, *, recorded: bool) -> Thread:
         pid, process = parent.pid if flags & CLONE_THREAD else tid, parent.process
@@ -50,11 +56,12 @@ class Tasks:
         pid, self._output.code_replaced = old.pid, True
         self._counts[pid] += 1  # or the process would seem to exit
         if old.tid == pid:
+            self._translator.leave(old)
             old.log.flush()
             self._leave(old)
         else:
             self.remove(old, exited=True)
-            if leader := self.threads.get(pid):
+            if leader := self._threads.get(pid):
                 self.remove(leader, exited=True)
         self._counts[pid] -= 1
         old.process.space.pids.discard(pid)
@@ -86,15 +93,14 @@ class Tasks:
         return Process(Space(pid, tid, self._output, self._files, self._watch))
 
     def _add(self, pid: int, tid: int, process: Process, *, recorded: bool) -> Thread:
-        thread = self.threads[tid] = Thread(pid, tid, process, self._output, recorded=recorded)
+        thread = self._threads[tid] = Thread(pid, tid, process, self._output, recorded=recorded)
         process.space.pids.add(pid)
         process.threads += 1
         self._counts[pid] += 1
         return thread
 
     def _leave(self, thread: Thread) -> None:
-        self._translator.leave(thread)
-        del self.threads[thread.tid]
+        del self._threads[thread.tid]
         self._counts[thread.pid] -= 1
         thread.process.threads -= 1
         if not thread.process.threads:

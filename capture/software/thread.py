@@ -15,12 +15,8 @@ if TYPE_CHECKING:
     from ptcap.capture.software.translator.memory import LogArea
 
 NO_SYSCALL = 2**64 - 1
-TRAP_FLAG = 0x100
+TRAP_FLAG, ALIGNMENT_CHECK_FLAG = 0x100, 0x40000
 CODE_SEGMENT_64 = 0x33
-
-EINTR, ERESTARTNOHAND = 2**64 - 4, 2**64 - 514
-_RESTARTS = frozenset(2**64 - code for code in (512, 513, 514, 516))
-_CLOSE = 3
 
 
 class Syscall(NamedTuple):
@@ -58,8 +54,11 @@ class Thread:
         self.sandboxed = False  # whether seccomp would refuse the translator's system calls
 
         self.step: Step | None = None  # the instruction being single-stepped
+        self.step_at: int | None = None  # an instruction that must run in place, if it is next
         self.blocked_trap: ptrace.Siginfo | None = None  # set aside until the step ends
         self.syscall: Syscall | None = None  # set between a call's entry and exit stops
+        self.transfer: ptrace.Registers | None = None  # before `interruptions.repair` changed them
+        self.cloning = False  # whether it may be about to report a child
         self.in_vfork = False
         self.nudged = False  # whether we have interrupted it, and not seen the effect yet
         self.recheck = False  # whether to look for a job-control stop before going on
@@ -99,12 +98,3 @@ class Thread:
         if self.mask is not None:
             mask, self.mask, self.postponed = self.mask, None, False
             ptrace.set_sigmask(self.tid, mask)
-
-    def is_interrupted(self) -> bool:
-        """Whether the kernel has yet to either restart a system call or run a signal handler."""
-        return self.regs.rax in _RESTARTS and self.regs.orig_rax != NO_SYSCALL
-
-    def hide_interruption(self) -> None:
-        """Restart a call that only tracing has cut short. A handler still makes it fail."""
-        if self.regs.rax == EINTR and self.regs.orig_rax not in (NO_SYSCALL, _CLOSE):
-            self.regs.rax, self.changed = ERESTARTNOHAND, True

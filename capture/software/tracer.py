@@ -10,15 +10,24 @@ from collections.abc import Callable
 
 from ptcap.capture import ptrace
 from ptcap.capture.backend import Job
-from ptcap.capture.software import seccomp, signals, stepper, syscalls
+from ptcap.capture.software import interruptions, seccomp, signals, stepper, syscalls
+from ptcap.capture.software.births import Births
 from ptcap.capture.software.events import Events
 from ptcap.capture.software.files import MappedFiles
+from ptcap.capture.software.hold import Hold
+from ptcap.capture.software.inject import take_back_entry
 from ptcap.capture.software.output import Output
 from ptcap.capture.software.seize import OPTIONS, seize_all
 from ptcap.capture.software.space import Watchlist
 from ptcap.capture.software.syscalls import GRACE, Obstacle
 from ptcap.capture.software.tasks import Tasks
-from ptcap.capture.software.thread import CODE_SEGMENT_64, TRAP_FLAG, Syscall, Thread
+from ptcap.capture.software.thread import (
+    ALIGNMENT_CHECK_FLAG,
+    CODE_SEGMENT_64,
+    TRAP_FLAG,
+    Syscall,
+    Thread,
+)
 from ptcap.capture.software.translator import recovery
 from ptcap.capture.software.translator.engine import Translator
 from ptcap.capture.software.translator.templates import TRAP_SIGNAL, At
@@ -26,6 +35,7 @@ from ptcap.reader.problems import Problem
 
 _TURN = 0.02  # seconds of work before the supervisor gets a look in
 _EXECVE = Syscall(syscalls.EXECVE, (0,) * 6)
+_STEPPING_FLAGS = TRAP_FLAG | ALIGNMENT_CHECK_FLAG  # they would act on the translator's code too
 
 
 class Tracer:
@@ -38,11 +48,11 @@ class Tracer:
         self._translate = job.options.engine != "step"
         self._events = Events()
         self._files = MappedFiles(job.origin, self._found_rseq)
+        self._threads: dict[int, Thread] = {}
+        self.hold = Hold(self._threads, self._proceed)
+        self._births = Births(self._events, self._threads, self._problems)
         self._translator = Translator(self._events, output.paths, self.hold)
-        self._tasks = Tasks(output, self._files, watch, self._translator)
-        self._threads = self._tasks.threads
-        self._actions: list[Callable[[], None]] = []  # waiting for every thread to stop
-        self._parked: dict[int, Thread] = {}
+        self._tasks = Tasks(self._threads, output, self._files, watch, self._translator)
         self._postponed: set[Thread] = set()
         self._unvetted: set[int] = set()
 
@@ -57,7 +67,9 @@ class Tracer:
         recorded = [target.tid] if target.mode == "region" else tids
         self._unvetted = set(tids)
         self._tasks.adopt(target.pid, tids, recorded, exec=False)
-        self.wait_for_stop(lambda: None)
+        self.hold(lambda: None)
+        while self.hold.actions:
+            self.service()
 
     def service(self) -> float:
         """Handle events for a while, and return how long the caller may sleep."""
@@ -66,26 +78,13 @@ class Tracer:
             self._handle(*event)
             if time.monotonic() > deadline:
                 break
-        self._run_actions()
+        self.hold.act_if_all_stopped()
         for thread in list(self._postponed):
             if not thread.postponed or time.monotonic() > thread.grace_ends:
                 self._postponed.remove(thread)
                 if thread.postponed and thread.in_cache:
                     thread.nudge()
         return 0 if event or self._postponed else 1
-
-    def hold(self, action: Callable[[], None]) -> None:
-        """Stop every thread, then call `action`, then let them go on."""
-        if not self._actions:
-            for thread in self._threads.values():
-                thread.nudge()
-        self._actions.append(action)
-
-    def wait_for_stop(self, action: Callable[[], None]) -> None:
-        """`hold`, returning once `action` has been called."""
-        self.hold(action)
-        while self._actions:
-            self.service()
 
     def flush(self) -> None:
         """Send all that the stopped threads have logged to the encoder."""
@@ -100,9 +99,6 @@ class Tracer:
             self.service()
         while event := self._events.next(0, many=True):
             self._handle(*event)
-        for tid in self._events.unclaimed():
-            with contextlib.suppress(ProcessLookupError):
-                ptrace.detach(tid)
         self._files.close()
 
     def _handle(self, tid: int, status: int) -> None:
@@ -113,7 +109,7 @@ class Tracer:
             elif event == ptrace.EVENT_EXEC:
                 self._executed(tid)
             elif thread is None:
-                self._events.too_early(tid, status)
+                self._births.unknown(tid, status)
             elif number == ptrace.SYSCALL_STOP:
                 self._syscall_stop(thread)
             elif not event:
@@ -126,8 +122,10 @@ class Tracer:
                 self._cloned(thread, vfork=event == ptrace.EVENT_VFORK)
         except ProcessLookupError:
             pass  # it has been killed, and its end is among the events to come
-        if self._actions:
-            self._run_actions()
+        if self._births.early:
+            self._births.release_orphans()
+        if self.hold.actions:
+            self.hold.act_if_all_stopped()
 
     def _signal_stop(self, thread: Thread, number: int) -> None:
         thread.load()
@@ -137,13 +135,15 @@ class Tracer:
             trapped = number == TRAP_SIGNAL and recovery.has_trapped(thread)
             at = recovery.recover(thread)
             if trapped:
-                return self._proceed(thread, in_place=at is At.GATED)
+                return self._proceed(thread)
             if at is At.CHECK and signals.is_fault(thread, number):
-                return self._proceed(thread, in_place=True)  # it can run, but not be read
+                thread.step_at = thread.regs.rip  # it can run, but not be read
+                return self._proceed(thread)
         elif thread.step and stepper.sets_aside(thread, number):
             return None
         elif thread.step and not stepper.finish(thread, number):
             return self._proceed(thread)
+        interruptions.settle(thread)
         if thread.pid == self._target.pid:
             self._target.signalled[number] = thread.tid
         signals.deliver(thread, number)
@@ -160,22 +160,27 @@ class Tracer:
             return (ptrace.step if thread.step else ptrace.resume)(thread.tid)
         if thread.in_cache:
             recovery.recover(thread)
+        interruptions.settle(thread)
         if thread.tid in self._unvetted:
             self._vet(thread)
-        if job_control and not (self._actions or self.leaving):
+        if job_control and not (self.hold.actions or self.leaving):
             thread.store()
             return ptrace.listen(thread.tid)
         thread.recheck |= job_control
-        thread.hide_interruption()
+        interruptions.repair(thread)
         return self._proceed(thread)
 
     def _syscall_stop(self, thread: Thread) -> None:
         regs = thread.load()
         if call := thread.syscall:
-            thread.syscall, thread.in_vfork = None, False
+            thread.syscall, thread.cloning, thread.in_vfork = None, False, False
+            interruptions.settle(thread, returned=True)
             syscalls.after(thread, call)
-            if thread.nudged:
+            if thread.nudged or (
+                regs.rax == interruptions.EINTR and call.number in interruptions.WAITS
+            ):
                 thread.nudged, thread.recheck = False, True
+                interruptions.repair(thread)
         else:
             if thread.recorded:
                 thread.log.resume(regs.rip - 2)  # if the kernel has restarted the call
@@ -189,34 +194,31 @@ class Tracer:
         self._proceed(thread)
 
     def _cloned(self, parent: Thread, *, vfork: bool) -> None:
-        tid, flags = ptrace.event_message(parent.tid), syscalls.clone_flags(parent)
-        status, whole = self._events.wait_for(tid), self._target.mode != "region"
-        if os.WIFSTOPPED(status) and not (whole or flags & syscalls.CLONE_THREAD):
-            ptrace.detach(tid)
-        elif os.WIFSTOPPED(status):
-            self._events.put_back(tid, status)
-            self._adopt_child(parent, tid, flags, status, recorded=whole)
-        parent.in_vfork = vfork
+        tid, flags = ptrace.task_of_event(parent.tid), syscalls.clone_flags(parent)
+        parent.cloning, parent.in_vfork = False, vfork
+        with contextlib.suppress(ProcessLookupError):
+            if os.WIFSTOPPED(status := self._births.first_status(tid)):
+                self._adopt_child(parent, tid, flags, status)
         ptrace.run_to_syscall(parent.tid)
 
-    def _adopt_child(
-        self, parent: Thread, tid: int, flags: int, status: int, *, recorded: bool
-    ) -> None:
+    def _adopt_child(self, parent: Thread, tid: int, flags: int, status: int) -> None:
+        recorded = self._target.mode != "region"
+        if not (recorded or flags & syscalls.CLONE_THREAD):
+            return ptrace.detach(tid)
         try:
             child = self._tasks.cloned(parent, tid, flags, recorded=recorded)
         except PermissionError:
             self._yield_to(parent, Obstacle("has a child that only root may read", final=True))
-            return
-        if child.process is not parent.process and status >> 16 == ptrace.EVENT_STOP:
-            self._events.wait_for(tid)
-            with contextlib.suppress(ProcessLookupError):
-                child.load()
-                self._with_memory(child, lambda: self._translator.inherit(child, parent.process))
-                self._proceed(child)
+            return ptrace.detach(tid)
+        if child.process is parent.process or status >> 16 != ptrace.EVENT_STOP:
+            return self._events.put_back(tid, status)
+        child.load()
+        self._with_memory(child, lambda: self._translator.inherit(child, parent.process))
+        return self._proceed(child)
 
     def _executed(self, pid: int) -> None:
-        self._parked.pop(pid, None)
-        former = self._threads[ptrace.event_message(pid)]
+        self.hold.parked.pop(pid, None)
+        former = self._threads[ptrace.task_of_event(pid)]
         try:
             self._finish_exec(self._tasks.executed(former))
         except PermissionError:
@@ -239,21 +241,25 @@ class Tracer:
 
     def _ended(self, tid: int, status: int, *, reaped: bool) -> None:
         target = self._target
-        self._parked.pop(tid, None)
+        self.hold.parked.pop(tid, None)
         if thread := self._threads.get(tid):
             self._tasks.remove(thread, exited=True)
+        else:
+            self._births.unknown(tid, status)
         if target.mode == "run":
             if reaped and tid == target.pid:
                 target.reaped(status)
         elif thread and thread.pid == target.pid and not self._tasks.is_running(target.pid):
             target.reaped(status)
 
-    def _proceed(self, thread: Thread, *, in_place: bool = False) -> None:
+    def _proceed(self, thread: Thread) -> None:
         """Send on a stopped thread whose registers are the program's own."""
         regs, process = thread.regs, thread.process
-        if self._actions:
-            self._parked[thread.tid] = thread
+        if self.hold.actions:
+            self.hold.parked[thread.tid] = thread
         elif self.leaving:
+            if not thread.syscall:
+                interruptions.settle(thread)
             thread.store()
             thread.restore_mask()
             self._tasks.remove(thread, exited=False)
@@ -263,7 +269,7 @@ class Tracer:
             thread.store()
             ptrace.interrupt(thread.tid)
             ptrace.resume(thread.tid)
-        elif thread.syscall or not thread.recorded or thread.is_interrupted():
+        elif thread.syscall or not thread.recorded or interruptions.is_pending(regs):
             thread.store()
             ptrace.run_to_syscall(thread.tid)
         elif regs.cs != CODE_SEGMENT_64:
@@ -274,22 +280,22 @@ class Tracer:
             self._leave()
             self._proceed(thread)
         else:
-            if thread.postponed and time.monotonic() > thread.grace_ends:
-                thread.restore_mask()
-            if (
-                self._translate
-                and process.translating
-                and not in_place
-                and not regs.eflags & TRAP_FLAG
-            ):
-                if self._with_memory(thread, lambda: self._translator.make_room(thread)):
-                    return self._proceed(thread)
-                thread.log.resume(regs.rip)
-                if self._translator.enter(thread):
-                    return None
-            thread.log.resume(regs.rip)
+            self._run(thread)
+
+    def _run(self, thread: Thread) -> None:
+        """Give the thread to one of the engines."""
+        regs = thread.regs
+        if thread.postponed and time.monotonic() > thread.grace_ends:
+            thread.restore_mask()
+        in_place = regs.rip == thread.step_at or regs.eflags & _STEPPING_FLAGS
+        translate = self._translate and thread.process.translating and not in_place
+        if translate and self._with_memory(thread, lambda: self._translator.make_room(thread)):
+            self._proceed(thread)
+            return
+        thread.step_at = None
+        thread.log.resume(regs.rip)
+        if not (translate and self._translator.enter(thread)):
             stepper.start(thread)
-        return None
 
     def _with_memory(self, thread: Thread, action: Callable[[], bool | None]) -> bool | None:
         try:
@@ -300,29 +306,26 @@ class Tracer:
             self._yield_to(thread, Obstacle(f"cannot be given a code cache ({error.strerror})"))
             return True
 
-    def _run_actions(self) -> None:
-        while self._actions and self._all_stopped():
-            actions, self._actions = self._actions, []
-            for action in actions:
-                action()
-            parked, self._parked = self._parked, {}
-            # A debugger's own call goes last, when its subject is free to be traced.
-            for thread in sorted(parked.values(), key=lambda thread: thread.syscall is not None):
-                with contextlib.suppress(ProcessLookupError):
-                    self._proceed(thread)
+    def _leave(self, last: Thread | None = None) -> None:
+        """`last` goes on after the others: a debugger finds its subject free to be traced."""
 
-    def _all_stopped(self) -> bool:
-        """A vfork's parent cannot stop before its child goes on, but runs no code either."""
-        threads = self._threads.values()
-        return all(thread.tid in self._parked or thread.in_vfork for thread in threads)
-
-    def _leave(self) -> None:
         def unmap_caches() -> None:
-            for thread in self._parked.values():
+            parked = self.hold.parked
+            if last and last.tid in parked:
+                parked[last.tid] = parked.pop(last.tid)
+            for thread in parked.values():
                 self._translator.leave(thread)
-            for thread in self._parked.values():
-                if not thread.syscall and thread.regs.cs == CODE_SEGMENT_64:
-                    self._translator.remove(thread.process, thread)
+            for thread in parked.values():
+                with contextlib.suppress(ProcessLookupError):
+                    if (
+                        thread.syscall
+                        and thread.syscall.number is not None
+                        and not thread.sandboxed
+                    ):
+                        take_back_entry(thread, self._events)
+                    if not thread.syscall and thread.regs.cs == CODE_SEGMENT_64:
+                        interruptions.settle(thread)
+                        self._translator.remove(thread.process, thread)
 
         if not self.leaving:
             self.leaving = True
@@ -335,7 +338,7 @@ class Tracer:
             message = f"{who}: the recording ended there, and the program ran on untraced"
             remedy = "record that part on a machine with Intel PT"
             self._problems.append(Problem("unfinished", message, remedy=remedy))
-            self._leave()
+            self._leave(thread)
         elif self._translate and process.translating and not self.leaving:
             process.translating = False
             message = f"{who}, so it was single-stepped: exact, but far slower"

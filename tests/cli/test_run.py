@@ -58,6 +58,7 @@ def test_commands_that_cannot_run(tmp_path):
     assert "interpreter" in run("./orphan", status=127).stderr
     assert "directory" in run("/", status=126).stderr
     assert "no command" in run(status=125).stderr
+    assert "cannot write" in run("--ready-file=no/where", "touch", "ran", status=125).stderr
     assert "--nonsense" in run("--nonsense", "true", status=125).stderr
     assert sorted(os.listdir()) == ["orphan", "plain"]
     (tmp_path / "plain").chmod(0o755)

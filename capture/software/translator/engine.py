@@ -71,7 +71,7 @@ class Translator:
         return True
 
     def inherit(self, child: Thread, parent: Process) -> None:
-        """Replace the memory that a forked child shares with its parent by a copy."""
+        """Give a forked child a copy of its parent's cache, at the same addresses."""
         if cache := parent.cache:
             memory = self._map(child, cache.shared.span, cache.areas.shared.span, replace=True)
             child.process.cache = cache.fork(child.process.space, *memory)

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from ptcap.capture.software.inject import Call
 from ptcap.capture.software.translator import layout
 
-_MMAP, _MUNMAP, _CLOSE, _MREMAP, _MEMFD_CREATE = 9, 11, 3, 25, 319
+_MMAP, _MUNMAP, _CLOSE, _MREMAP, _MADVISE, _MEMFD_CREATE = 9, 11, 3, 25, 28, 319
 _MAP_FIXED = 0x10
 _SETUP = struct.Struct("<qQQQ")  # INDEX, TARGET, OLD_MASK_ADDRESS, GATE
 
 
 class Shared:
-    """A memfd that the process has mapped at `address`. It can grow, but never moves."""
+    """A memfd that the process has mapped at `address`. It never moves, and forks lack it."""
 
     def __init__(
         self, call: Call, tid: int, no_name: int, where: range, prot: int, *, replace: bool
@@ -30,6 +30,7 @@ class Shared:
             self._file.truncate(self.size)
             flags = mmap.MAP_SHARED | _MAP_FIXED * replace
             self.address = call(_MMAP, where.start, self.size, prot, flags, theirs, 0)
+            call(_MADVISE, self.address, self.size, mmap.MADV_DONTFORK)
         finally:
             call(_CLOSE, theirs)
 

@@ -7,6 +7,7 @@ import struct
 from iced_x86 import Decoder
 
 from ptcap.capture import ptrace
+from ptcap.capture.software.interruptions import WAITS
 from ptcap.capture.software.space import LONGEST_INSTRUCTION
 from ptcap.capture.software.thread import NO_SYSCALL, Thread
 from ptcap.capture.software.translator import layout
@@ -37,7 +38,7 @@ def has_trapped(thread: Thread) -> bool:
 def recover(thread: Thread) -> At:
     """Correct the loaded registers, and move the thread's entries to its log.
 
-    The result tells how the thread came to be there. After GATED it must be stepped.
+    The result tells how the thread came to be there.
     """
     cache, area, regs = thread.process.cache, thread.area, thread.regs
     assert cache
@@ -67,6 +68,7 @@ def recover(thread: Thread) -> At:
             entries = entries[: -_LONG_ENTRY.size]
         take_entries(thread, entries)
         _undo_wild_branch(thread, piece)
+        thread.step_at = regs.rip
         return At.GATED
     take_entries(thread, entries[:-unlog] if unlog else entries)
 
@@ -81,13 +83,17 @@ def recover(thread: Thread) -> At:
     elif at is At.JUMPED:
         regs.rip = target
         thread.log.took(cache.path_of(piece), target)
-    elif at is At.RETURNED:
+    elif at is At.RETURNED or at is At.WOKEN:
         regs.rip = regs.rcx = ip
         thread.log.running = False
+        if at is At.WOKEN and (number := slots[layout.SAVED["rax"] // 8]) in WAITS:
+            regs.rip, regs.rax = ip - 2, number  # another thread has taken the signal
     else:
         regs.rip = ip + past if at is At.COPY else ip
         thread.log.reached(regs.rip, piece.born, piece.branches)
-        if at is At.STALE:
+        if at is At.GATED:
+            thread.step_at = ip
+        elif at is At.STALE:
             cache.retire(ip - piece.into_block)
     return at
 

@@ -36,6 +36,7 @@ class At(Enum):
     JUMPED = auto()  # at the address in rax, by a path that is not logged yet
     LANDING = auto()  # at the address in the TARGET slot
     RETURNED = auto()  # at `ip`, just out of the kernel
+    WOKEN = auto()  # the same, with EINTR, although no signal has come
 
 
 class Mark(NamedTuple):
@@ -73,7 +74,7 @@ class Template:
 
     def for_assembler(self) -> tuple[object, ...]:
         """The fields of struct template."""
-        holes = ("path", "link", "address", "negated", "jump", "cache", "origin")
+        holes = ("path", "link", "address", "negated", "jump", "cache", "origin", "second origin")
         return self.code, *(self.offsets.get(hole, 0) for hole in holes)
 
     def mark(self, offset: int) -> tuple[Mark, int]:
@@ -186,6 +187,8 @@ ENTER_KERNEL = Template(
     *(Mark(At.START, ("rcx", "r11"), unlog=12), _SYSCALL),  # a restart may have changed rax
 )
 LEAVE_KERNEL = Template(
+    *(Mark(At.RETURNED), _hex("488d4804"), _jrcxz(2), _hex("eb0a")),  # lea rcx, [rax + EINTR]
+    *(Mark(At.WOKEN), b"\xb9", Hole("second origin", 4), b"\xe9", Hole("second trap", 4)),
     *(Mark(At.RETURNED), _store("rax"), _store("rdx"), Mark(At.RETURNED, ("rax", "rdx"))),
     *(*_LOG_TIME, Mark(At.RETURNED, ("rax", "rdx"), unlog=12), _load("rax"), _load("rdx")),
     *(_SIGN_OF_RCX, _jrcxz(15), _MOV_RCX, Hole("address", 8), *_LINK),

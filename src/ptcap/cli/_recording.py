@@ -17,7 +17,7 @@ from ptcap.capture.options import BACKENDS, ENGINES, PRESETS, Mode, RecordingOpt
 from ptcap.capture.request import absolute, converse, open_session
 from ptcap.cli import _show
 from ptcap.cli._progress import progress
-from ptcap.errors import PtcapError
+from ptcap.errors import PtcapError, UsageError
 
 if TYPE_CHECKING:
     from ptcap.reader import Session
@@ -66,6 +66,8 @@ class Conversation:
     def __init__(self, mode: Mode, given: dict[str, Any]) -> None:
         self._quiet, self._json = given.pop("quiet"), given.pop("as_json")
         self._ready_file: str | None = given.pop("ready_file")
+        if self._ready_file and not _is_writable(Path(self._ready_file)):
+            raise UsageError(f"cannot write {self._ready_file}", remedy="name another --ready-file")
         output, force = given.pop("output"), given.pop("force")
         dry_run, verbose = given.pop("dry_run"), given.pop("verbose")
         options = parse_options(cast(RecordingOptions, given), mode)
@@ -117,6 +119,10 @@ class Conversation:
             lines += _last_moments(session) if crashed else []
             after = "history" if crashed or self.request.options.last else "report"
             _say([*lines, _show.field("next", f"ptcap {after} {name}")])
+
+
+def _is_writable(path: Path) -> bool:
+    return not path.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
 
 
 def _last_moments(session: Session) -> list[str]:

@@ -1,5 +1,6 @@
 """Attaching to a running process, and leaving it as it was."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -85,6 +86,20 @@ def test_with_a_trigger(server):
     assert_unharmed(server)
 
 
+@pytest.mark.parametrize("requests", [0, 3])
+def test_a_process_that_waits_in_epoll_and_has_its_own_memory_open(requests):
+    def use(recording):
+        for _ in range(requests):
+            ask(server)
+        recording.stop()
+
+    with running([worker(), "polls_and_patches"]) as server:
+        assert server.stdout.readline() == b"ready\n"
+        with contextlib.suppress(ptcap.NoTraceError):
+            ptcap.attach(server.pid, backend="software", on_start=use)
+        assert_unharmed(server)
+
+
 def test_a_stopped_process_stays_stopped(server):
     server.send_signal(signal.SIGSTOP)
     os.waitpid(server.pid, os.WUNTRACED)
@@ -106,7 +121,15 @@ def test_attaching_again_and_again_while_threads_come_and_go():
 def test_an_unprivileged_user_attaches_to_their_own_process(tmp_path):
     tmp_path.chmod(0o777)
     script = '"$0" busy_until_input_ends <&0 & "$@" $! && kill $!'
-    attach = [*PTCAP, "attach", "--backend=software", "--duration=300ms", "-o", tmp_path / "s"]
+    attach = [
+        *PTCAP,
+        "attach",
+        "--engine=translate",
+        "--last=8K",
+        "--duration=.3",
+        "-o",
+        tmp_path / "s",
+    ]
     if (yama := Path("/proc/sys/kernel/yama/ptrace_scope")).exists() and int(yama.read_text()):
         pytest.skip("Yama lets only ancestors attach")
     with running([*unprivileged(), "bash", "-c", script, worker(), *attach]) as shell:

@@ -13,11 +13,13 @@ from tests.support import ptcap_command, tool
 TASKS = [
     *("hundreds_of_threads", "thousands_of_short_threads", "forks", "vforks", "spawns"),
     *("exec_from_a_thread", "exit_among_threads", "leader_exits_first", "cancellation"),
+    *("end_while_cloning", "killed_during_exec"),
 ]
 SIGNALS = [
     *("nested", "chained", "alternate_stack", "timer_storm", "flood_from_a_thread", "interrupted"),
     *("restarted", "ignored", "edited_context", "own_breakpoints", "ignored_sigtrap"),
     *("own_trap_flag", "translators_signal", "job_control", "pending_sigtrap"),
+    *("ignored_among_threads", "ignored_during_a_write"),
 ]
 CONCURRENT = [*(("tasks.c", case) for case in TASKS), *(("signals.c", case) for case in SIGNALS)]
 CHANGING_CODE = [
@@ -67,6 +69,12 @@ def test_threads_processes_and_signals_50_times(source, case, cpu):
 @pytest.mark.parametrize("case", ["timer_storm", "interrupted", "restarted", "job_control"])
 def test_signals_when_single_stepping(case):
     passes([behaviour("signals.c", "-static", "-DFEW_ROUNDS"), case], engine="step", env={})
+
+
+def test_the_child_of_a_process_that_is_killed_while_forking_runs_on():
+    session = record([behaviour("tasks.c"), "killed_while_forking"], cpu="all")
+    assert (session.stdout, session.returncode) == (b"ok\n", 0)
+    assert {problem.kind for problem in session.problems} <= {"missed-threads"}
 
 
 def test_every_thread_has_its_own_stream():

@@ -181,6 +181,7 @@ def test_limits_end_the_recording_and_the_target_runs_on(tmp_path, option, kinds
         assert (session.returncode, [problem.kind for problem in session.problems]) == (None, kinds)
         with open(f"/proc/{session.target.pid}/status") as status:
             assert "TracerPid:\t0\n" in status
+        assert sorted(os.sched_getaffinity(session.target.pid)) == CPUS
         assert run.communicate()[0] == b"ok\n"
         assert run.returncode == 0
     assert ptcap.load(tmp_path / "s").returncode == 0

@@ -100,6 +100,15 @@ _start:
 	cmp $5, %rdx
 	EXPECT(e)
 
+	/* Alignment checks apply to the program's accesses alone. */
+	pushf
+	orl $0x40000, (%rsp)
+	popf
+	call leaf
+	pushf
+	andl $~0x40000, (%rsp)
+	popf
+
 	/* A repeated instruction counts once. */
 	lea copy(%rip), %rdi
 	mov $8, %ecx

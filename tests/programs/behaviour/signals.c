@@ -174,6 +174,38 @@ static void ignored(void) /* a tracee gets even these, and they must cut nothing
 	wait(NULL);
 }
 
+static void *keep_mapping(void *unused)
+{
+	for (;;)
+		munmap(mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
+	return unused;
+}
+
+static void ignored_among_threads(void) /* it wakes one thread, and another takes it */
+{
+	pthread_t thread;
+
+	pthread_create(&thread, NULL, keep_mapping, NULL);
+	for (int i = 0; i < 3; i++)
+		ignored();
+}
+
+static void ignored_during_a_write(void)
+{
+	static char data[1 << 20];
+
+	CHECK(!pipe(channel));
+	if (!fork()) {
+		close(channel[1]);
+		while (read(channel[0], data, 65536) > 0)
+			kill(getppid(), SIGWINCH), usleep(1000);
+		_exit(0);
+	}
+	CHECK(write(channel[1], data, sizeof data) == sizeof data);
+	close(channel[1]);
+	wait(NULL);
+}
+
 extern char faulting[], recovered[], dividing[], undefined[];
 static char *expected_rip, *expected_address, *continuation;
 
@@ -268,6 +300,7 @@ static void translators_signal(void) /* the one that the translator stops thread
 	sigprocmask(SIG_BLOCK, &set, NULL);
 	raise(SIGSTKFLT);
 	churn(3, 30);
+	kill(getpid(), 0);
 	CHECK(!count);
 	sigprocmask(SIG_UNBLOCK, &set, NULL);
 	CHECK(count == 1);
@@ -299,4 +332,5 @@ static void job_control(void)
 MAIN(CASE(nested), CASE(chained), CASE(alternate_stack), CASE(timer_storm), CASE(interrupted),
      CASE(flood_from_a_thread), CASE(restarted), CASE(ignored), CASE(edited_context),
      CASE(own_breakpoints), CASE(ignored_sigtrap), CASE(own_trap_flag), CASE(translators_signal),
-     CASE(job_control), CASE(pending_sigtrap))
+     CASE(job_control), CASE(pending_sigtrap), CASE(ignored_among_threads),
+     CASE(ignored_during_a_write))

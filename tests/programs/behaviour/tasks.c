@@ -115,6 +115,70 @@ static void exit_among_threads(void)
 	forks();
 }
 
+static void *make_threads(void *unused)
+{
+	for (pthread_t thread;;)
+		if (!pthread_create(&thread, NULL, work, NULL))
+			pthread_join(thread, NULL);
+	return unused;
+}
+
+static void end_while_cloning(void) /* by an exit and by an exec, with threads half made */
+{
+	for (int i = 0; i < 6; i++) {
+		pid_t child = fork();
+		pthread_t thread;
+
+		if (!child) {
+			for (int j = 0; j < 4; j++)
+				pthread_create(&thread, NULL, make_threads, NULL);
+			usleep(30000);
+			_exit(i % 2 && replace_process(NULL));
+		}
+		CHECK(status_of(child) == 0);
+	}
+}
+
+/* Kills a child at some moment of its work, and waits until all that it made have gone. */
+static void kill_during(void (*child_work)(void))
+{
+	for (int i = 0, ends[2]; i < 30; i++) {
+		CHECK(!pipe(ends));
+		pid_t child = fork();
+		char byte;
+
+		if (!child)
+			child_work();
+		close(ends[1]);
+		usleep(i * 250);
+		kill(child, SIGKILL);
+		CHECK(status_of(child) == SIGKILL && !read(ends[0], &byte, 1) && !close(ends[0]));
+	}
+}
+
+static void fork_for_ever(void)
+{
+	signal(SIGCHLD, SIG_IGN);
+	while (fork())
+		;
+	_exit(0);
+}
+
+static void exec_for_ever(void)
+{
+	execl(arguments[0], arguments[0], "exec_for_ever", NULL);
+}
+
+static void killed_while_forking(void)
+{
+	kill_during(fork_for_ever);
+}
+
+static void killed_during_exec(void)
+{
+	kill_during(exec_for_ever);
+}
+
 static void *outlive(void *leader)
 {
 	pthread_join((pthread_t)leader, NULL);
@@ -151,4 +215,5 @@ static void cancellation(void)
 
 MAIN(CASE(hundreds_of_threads), CASE(thousands_of_short_threads), CASE(forks), CASE(vforks),
      CASE(spawns), CASE(exec_from_a_thread), CASE(exit_among_threads), CASE(leader_exits_first),
-     CASE(cancellation), CASE(nothing))
+     CASE(cancellation), CASE(nothing), CASE(end_while_cloning), CASE(killed_while_forking),
+     CASE(killed_during_exec), CASE(exec_for_ever))

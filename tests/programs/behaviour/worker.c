@@ -1,7 +1,11 @@
 /* A program to attach to and to trigger on. Its threads check their own results. */
 #include "cases.h"
+#include <sys/epoll.h>
 
 static volatile int ending;
+
+int patched(void);
+__asm__(".pushsection .text; patched: mov $0, %eax; ret; .popsection");
 
 __attribute__((noipa)) int callee(int n)
 {
@@ -80,6 +84,23 @@ static void busy_until_input_ends(void)
 		loop(10000);
 }
 
+/* After each line that it waits for, rewrites some of its code through a descriptor. */
+static void polls_and_patches(void)
+{
+	int poller = epoll_create(1), memory = open("/proc/self/mem", O_RDWR);
+	struct epoll_event event = { .events = EPOLLIN };
+	char byte;
+
+	CHECK(!epoll_ctl(poller, EPOLL_CTL_ADD, 0, &event));
+	for (int i = 1;; i++) {
+		CHECK(pwrite(memory, &i, 4, (uintptr_t)patched + 1) == 4 && patched() == i);
+		puts("ready"), fflush(stdout);
+		CHECK(epoll_wait(poller, &event, 1, -1) == 1);
+		if (!read(0, &byte, 1))
+			return;
+	}
+}
+
 static void counts_signals(void) /* prints each SIGINT, SIGTERM and SIGHUP, and ends at SIGUSR1 */
 {
 	sigset_t set;
@@ -93,4 +114,4 @@ static void counts_signals(void) /* prints each SIGINT, SIGTERM and SIGHUP, and 
 }
 
 MAIN(CASE(serve), CASE(rare_in_a_thread), CASE(loop_200), CASE(busy_until_input_ends),
-     CASE(counts_signals))
+     CASE(counts_signals), CASE(polls_and_patches))

@@ -46,6 +46,13 @@ void set_jump(struct assembler *a, uint8_t *displacement, uint32_t destination)
 	put32(displacement, a->memory + destination - (displacement + 4));
 }
 
+/* mov ecx, origin; jmp trap */
+static void fill_trap(struct assembler *a, uint8_t *origin)
+{
+	put32(origin, origin - 1 - a->memory);
+	set_jump(a, origin + 5, layout.trap);
+}
+
 uint8_t *append_template(struct assembler *a, enum template_name name)
 {
 	const struct template *template = &layout.templates[name];
@@ -53,10 +60,10 @@ uint8_t *append_template(struct assembler *a, enum template_name name)
 
 	if (template->size)
 		append(a, template->code, template->size);
-	if (template->origin) { /* mov ecx, origin; jmp trap */
-		put32(code + template->origin, code + template->origin - 1 - a->memory);
-		set_jump(a, code + template->origin + 5, layout.trap);
-	}
+	if (template->origin)
+		fill_trap(a, code + template->origin);
+	if (template->second_origin)
+		fill_trap(a, code + template->second_origin);
 	if (template->cache)
 		set_jump(a, code + template->cache, 0);
 	return code;

@@ -17,7 +17,7 @@ enum template_name {
 struct template {
 	uint8_t code[256];
 	int size;
-	int path, link, address, negated, jump, cache, origin;
+	int path, link, address, negated, jump, cache, origin, second_origin;
 };
 
 /* What recovery.py needs to know of the code from `offset` to the next piece. */

@@ -14,8 +14,9 @@ static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *args)
 		const char *code;
 		Py_ssize_t size;
 
-		if (!fields || !PyArg_ParseTuple(fields, "y#iiiiiii", &code, &size, &t->path, &t->link,
-						 &t->address, &t->negated, &t->jump, &t->cache, &t->origin))
+		if (!fields || !PyArg_ParseTuple(fields, "y#iiiiiiii", &code, &size, &t->path, &t->link,
+						 &t->address, &t->negated, &t->jump, &t->cache, &t->origin,
+						 &t->second_origin))
 			return NULL;
 		if (size > (Py_ssize_t)sizeof t->code)
 			return PyErr_Format(PyExc_ValueError, "template %d is too long", name);
