@@ -1,6 +1,7 @@
 """Packets, against libipt's packet decoder and perf."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -15,6 +16,7 @@ from tests.decode.tracer import Habits
 from tests.judges import libipt_packets, perf
 from tests.support import corpus, ptcap_command
 
+PERFS_PTWRITE = r"(\d+) +(\d+)\.(\d+): .*payload: (\w+) .* (\w+)\n"
 LOW_BITS = {1: 16, 2: 32, 3: 48, 4: 48, 6: 64}
 NAMES = {"TraceStop": "stop", "MODE.Exec": "mode", "MODE.TSX": "mode", "bad": "error"}
 
@@ -72,14 +74,15 @@ def test_real_hardware_recordings(name):
 
 def test_ptwrites_in_real_samples_are_perfs():
     source = corpus() / "pt-aux-samples-5.5.data"
-    lines = [line.split() for line in perf.script(source, "--itrace=w", "--fields=event,synth")]
-    theirs = Counter(
-        int(words[words.index("payload:") + 1], 16) for words in lines if "payload:" in words
-    )
+    lines = "".join(perf.script(source, "--itrace=w", "--ns", "--fields=tid,time,ip,synth"))
+    theirs = [
+        (int(tid), int(seconds + fraction), int(value, 16), int(address, 16))
+        for tid, seconds, fraction, value, address in re.findall(PERFS_PTWRITE, lines)
+    ]
     with ptcap.extract(source) as session:
         ours = [event for event in decode.ptwrites(session) if isinstance(event, decode.Ptwrite)]
     assert len(ours) == 85_859
-    assert Counter(write.value for write in ours) == theirs
+    assert [(write.tid, write.time, write.value, write.address) for write in ours] == theirs
 
 
 NEWER = {
