@@ -12,3 +12,14 @@ def reserve(descriptor: int, offset: int, size: int, /) -> bool:
 
     os.posix_fallocate would change the size, and where it cannot allocate it writes.
     """
+
+def scan_batch(
+    descriptor: int, start: int, end: int, wanted: bytes, time_at: int, /
+) -> tuple[int, bytes, list[tuple[bytes, int, int, bytes]]]:
+    """Where a batch ends, its records other than chunks, and its groups.
+
+    A group is a record, that record's offset, the size of its extents, and those as pairs of u64.
+    """
+
+def read_extents(descriptor: int, extents: bytes, skip: int, size: int, /) -> bytes:
+    """`size` bytes of the extents joined, after the first `skip`. Fewer where the file ends."""

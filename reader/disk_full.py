@@ -24,6 +24,7 @@ class Consumed(FileSource):
         self._path = path
         self._files = contextlib.ExitStack()
         super().__init__(self._files.enter_context(path.open("r+b")).fileno())
+        self.descriptor = None  # it will have holes
         self._consuming = False
         self._held = b""
         self._freed = 0  # where `_held` ends

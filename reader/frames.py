@@ -60,6 +60,8 @@ _PAYLOADS: dict[int, struct.Struct] = {RecordType.AUXTRACE: U64, RecordType.TRAC
 _COMPRESSED = frozenset({RecordType.COMPRESSED, RecordType.COMPRESSED2})
 
 Keep = Callable[[Bytes], None]
+# Given a descriptor, two offsets and the wanted types, it handles some records and says how far.
+Shortcut = Callable[[int, int, int, bytes], int]
 
 
 class Frame(NamedTuple):
@@ -219,12 +221,19 @@ class _Inflater:
 class Walk:
     """One pass over the records from `start` to `end`, or to the end of the input.
 
-    It yields the `wanted` records, and gives each run of the others to `keep`. When it is over,
-    `cut` says how the input stopped short, if it did.
+    It yields the `wanted` records, and gives each run of the others to `keep`. What follows a
+    payload in a file is offered to `shortcut` first. When the pass is over, `cut` says how the
+    input stopped short, if it did.
     """
 
     def __init__(
-        self, source: Source, start: int, end: int | None, wanted: bytes, keep: Keep | None = None
+        self,
+        source: Source,
+        start: int,
+        end: int | None,
+        wanted: bytes,
+        keep: Keep | None = None,
+        shortcut: Shortcut | None = None,
     ) -> None:
         self.cut: str | None = None
         self.position = start  # of the byte after the window
@@ -232,6 +241,7 @@ class Walk:
         self._end = end
         self._wanted = wanted
         self._keep = keep
+        self._shortcut = shortcut
         self._window = _Window(wanted, keep)
         self._step = FIRST_READ
 
@@ -286,6 +296,15 @@ class Walk:
         if offset + size > self.position:
             self.position = offset + size
             self._step = FIRST_READ  # another payload is likely to follow soon
+            self._take_shortcut()
+
+    def _take_shortcut(self) -> None:
+        descriptor, size = self._source.descriptor, self._source.size
+        if self._shortcut and descriptor is not None and size is not None:
+            end, before = min(size, self._end or size), -1
+            while before < self.position < end:
+                before = self.position
+                self.position = self._shortcut(descriptor, before, end, self._wanted)
 
     def _check_end(self, offset: int, header: tuple[int, int, int] | None) -> None:
         remain = len(self._window)

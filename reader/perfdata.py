@@ -16,7 +16,18 @@ from ptcap.errors import FormatError, UsageError
 from ptcap.reader.attrs import ATTR_SIZE_VER0, Attr, Events, parse_attr
 from ptcap.reader.features import Feature, Features
 from ptcap.reader.files import StrPath, open_regular
-from ptcap.reader.frames import DAMAGED, HEADER, U32, U64, Frame, Keep, RecordType, Walk, type_table
+from ptcap.reader.frames import (
+    DAMAGED,
+    HEADER,
+    U32,
+    U64,
+    Frame,
+    Keep,
+    RecordType,
+    Shortcut,
+    Walk,
+    type_table,
+)
 from ptcap.reader.records import Record, parse
 from ptcap.reader.source import (
     MAX_HEADERS,
@@ -108,7 +119,12 @@ class PerfData:
                     continue
             yield record
 
-    def _frames(self, types: Iterable[int] | None, keep: Keep | None = None) -> Iterator[Frame]:
+    def _frames(
+        self,
+        types: Iterable[int] | None,
+        keep: Keep | None = None,
+        shortcut: Shortcut | None = None,
+    ) -> Iterator[Frame]:
         """The records of `types` and those with payloads, unparsed. `keep` gets the others."""
         if self._walk and self._source.size is None:
             raise UsageError(
@@ -116,7 +132,7 @@ class PerfData:
             )
         wanted = type_table(None if types is None else (*types, *_PIPE_TYPES))
         self._source.begin_records()
-        self._walk = walk = Walk(self._source, self._start, self._end, wanted, keep)
+        self._walk = walk = Walk(self._source, self._start, self._end, wanted, keep, shortcut)
         for frame in walk:
             if frame.type in _PIPE_TYPES:
                 self._take_in(frame)

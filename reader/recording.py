@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,17 +11,20 @@ from typing import NamedTuple
 from ptcap.errors import FormatError, NoTraceError
 from ptcap.reader import layout, settings
 from ptcap.reader.attrs import Field, SampleId
+from ptcap.reader.batches import Group, read_batch
 from ptcap.reader.frames import HEADER, Frame, Payload, RecordType
 from ptcap.reader.model import KERNEL_PID, Clock, Mapping
 from ptcap.reader.perfdata import PerfData
 from ptcap.reader.problems import Problem
 from ptcap.reader.records import (
+    AUX,
     AUXTRACE,
     AUXTRACE_INTEL_PT,
     KERNEL_RECORDS,
     MISC_FORK_EXEC,
     MISC_MMAP_BUILD_ID,
     MISC_MMAP_DATA,
+    TASK_ID,
     Aux,
     AuxtraceInfo,
     BuildId,
@@ -118,7 +122,8 @@ class Recording:
         data = self.data
         self._sampled = any(attr.sample_type & Field.AUX for attr in data.attrs)
         wanted = [*_PARSED, RecordType.SAMPLE] if self._sampled else _PARSED
-        for frame in data._frames(wanted, self.sideband.write):
+        shortcut = functools.partial(self._add_batch, progress)
+        for frame in data._frames(wanted, self.sideband.write, shortcut):
             if frame.payload:
                 if frame.type == RecordType.AUXTRACE:
                     self._add_chunk(frame, frame.payload)
@@ -221,6 +226,42 @@ class Recording:
         kind = SNAPSHOT if self._info.snapshot_mode or self._sampled else CONTINUOUS
         writer = self._streams.writer(owner_of(cpu, tid), 0 if self._sampled else idx)
         writer.add_whole(kind, offset, reference, payload.blocks(), 1 if self._backend else size)
+
+    def _add_batch(
+        self, progress: Progress | None, descriptor: int, start: int, end: int, wanted: bytes
+    ) -> int:
+        if not self._aux_info or self._info.snapshot_mode or self._sampled:
+            return start
+        batch = read_batch(descriptor, start, end, wanted, self._aux_time_at)
+        self.sideband.write(batch.kept)
+        for group in batch.groups:
+            if group.frame.type == RecordType.AUX:
+                self._add_aux_records(group)
+            else:
+                _, offset, reference, idx, tid, cpu = group.frame.unpack(AUXTRACE)
+                writer = self._streams.writer(owner_of(cpu, tid), idx)
+                blocks = group.blocks(descriptor, writer.file)
+                writer.add_whole(CONTINUOUS, offset, reference, blocks, group.size)
+        if progress:
+            progress(*self.data._progress())
+        return batch.end
+
+    @functools.cached_property
+    def _aux_time_at(self) -> int:
+        """Where AUX records have their time: after the task, unless any PT event lacks either."""
+        both = Field.TID | Field.TIME
+        events = (attr for attr in self.data.attrs if attr.type == self._info.pmu_type)
+        timed = all(attr.sample_type & both == both for attr in events)
+        return HEADER.size + AUX.size + TASK_ID.size if timed else 0
+
+    def _add_aux_records(self, group: Group) -> None:
+        last = parse(group.frame, self.data._events)
+        assert isinstance(last, Aux)
+        ends = [start + size for start, size in group.extents()]
+        self._streams.ledgers[self._owner(last.sample_id)].ends.extend(ends[:-1])
+        self._note(
+            group.frame, last._replace(aux_offset=ends[-1] - group.size, aux_size=group.size)
+        )
 
     def _add_sample(self, frame: Frame) -> None:
         sample, aux_at = self.data._events.sample(frame)

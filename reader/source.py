@@ -30,6 +30,7 @@ class Source:
     """Bytes by offset, from memory."""
 
     size: int | None  # None for a stream, which can only be read forwards, once
+    descriptor: int | None = None  # where the bytes may be read past this object
 
     def __init__(self, buffer: memoryview) -> None:
         self._buffer = buffer
@@ -51,7 +52,7 @@ class FileSource(Source):
     """A regular file. It is read, not mapped, so that its pages do not count as our memory."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self.descriptor = self._descriptor = descriptor
         self._view: memoryview | None = None
         self.size = self._size = os.fstat(descriptor).st_size
 

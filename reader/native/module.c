@@ -1,36 +1,13 @@
-/* The reader's hot loop, and two calls that Python's library lacks. */
+/* The reader's hot loops, and two calls that Python's library lacks. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <fcntl.h>
-#include <stdint.h>
-#include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
-/* struct perf_event_header */
-struct header {
-    uint32_t type;
-    uint16_t misc;
-    uint16_t size;
-};
-
-enum { TABLE_SIZE = 256, LAST_TYPE = 0xffff };
-
-static size_t skip(const char *records, size_t length, size_t at, const char *wanted)
-{
-    struct header header;
-
-    while (length - at >= sizeof header) {
-        memcpy(&header, records + at, sizeof header);
-        if (header.size < sizeof header || header.size > length - at || header.type > LAST_TYPE)
-            break;
-        if (wanted[header.type < TABLE_SIZE ? header.type : TABLE_SIZE - 1])
-            break;
-        at += header.size;
-    }
-    return at;
-}
+#include "batch.h"
 
 static PyObject *skip_records(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -44,6 +21,101 @@ static PyObject *skip_records(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     }
     return PyLong_FromSize_t(skip(records, length, at, wanted));
+}
+
+static PyObject *describe_batch(const struct batch *batch)
+{
+    PyObject *groups = PyList_New(batch->group_count);
+
+    for (size_t index = 0; groups && index < batch->group_count; index++) {
+        const struct group *group = &batch->groups[index];
+        unsigned long long size = 0;
+
+        for (size_t member = 0; member < group->count; member++)
+            size += group->members[member].size;
+        PyObject *item = Py_BuildValue("y#KKy#", group->head, (Py_ssize_t)group->header.size,
+                                       (unsigned long long)group->head_at, size, group->members,
+                                       (Py_ssize_t)(group->count * sizeof(struct extent)));
+        if (item)
+            PyList_SET_ITEM(groups, index, item);
+        else
+            Py_CLEAR(groups);
+    }
+    return Py_BuildValue("Ky#N", (unsigned long long)batch->end, batch->kept,
+                         (Py_ssize_t)batch->kept_size, groups);
+}
+
+static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int descriptor;
+    const char *wanted;
+    Py_ssize_t start, end, table_size, time_at;
+
+    if (!PyArg_ParseTuple(args, "inny#n", &descriptor, &start, &end, &wanted, &table_size, &time_at))
+        return NULL;
+    if (start < 0 || start > end || table_size != TABLE_SIZE) {
+        PyErr_SetString(PyExc_ValueError, "the start or the table is out of range");
+        return NULL;
+    }
+    struct batch *batch = PyMem_Malloc(sizeof *batch);
+    if (!batch)
+        return PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    scan_batch(batch, descriptor, start, end, wanted, time_at);
+    Py_END_ALLOW_THREADS
+    PyObject *result = describe_batch(batch);
+    PyMem_Free(batch);
+    return result;
+}
+
+/* How many bytes were read, or -1. */
+static ssize_t gather(int descriptor, const char *extents, size_t count, size_t passed, char *into,
+                      size_t size)
+{
+    size_t done = 0;
+
+    for (size_t index = 0; index < count && done < size; index++) {
+        struct extent extent;
+
+        memcpy(&extent, extents + index * sizeof extent, sizeof extent);
+        if (passed >= extent.size) {
+            passed -= extent.size;
+            continue;
+        }
+        size_t part = Py_MIN(extent.size - passed, size - done);
+        ssize_t got = pread(descriptor, into + done, part, extent.start + passed);
+        if (got < 0)
+            return -1;
+        done += got;
+        if ((size_t)got < part)
+            break;
+        passed = 0;
+    }
+    return done;
+}
+
+static PyObject *read_extents(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int descriptor;
+    const char *extents;
+    Py_ssize_t length, passed, size, done;
+
+    if (!PyArg_ParseTuple(args, "iy#nn", &descriptor, &extents, &length, &passed, &size))
+        return NULL;
+    PyObject *block = PyBytes_FromStringAndSize(NULL, size);
+    if (!block)
+        return NULL;
+    char *into = PyBytes_AS_STRING(block);
+    Py_BEGIN_ALLOW_THREADS
+    done = gather(descriptor, extents, length / sizeof(struct extent), passed, into, size);
+    Py_END_ALLOW_THREADS
+    if (done < 0) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        Py_CLEAR(block);
+    } else if (done < size) {
+        _PyBytes_Resize(&block, done);
+    }
+    return block;
 }
 
 /* Before Python 3.13 each mmap.mmap keeps a descriptor open, and a session can have more streams
@@ -109,6 +181,8 @@ static PyObject *reserve(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef methods[] = {
     {"skip_records", skip_records, METH_VARARGS, NULL},
+    {"scan_batch", scan, METH_VARARGS, NULL},
+    {"read_extents", read_extents, METH_VARARGS, NULL},
     {"map_file", map_file, METH_VARARGS, NULL},
     {"reserve", reserve, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -65,10 +65,10 @@ def run(bench):
 
     scale = 50 if bench.quick else 1
     size, cp = (1 << 30) // scale, ["cp", "--reflink=never", data, copy]
-    for chunk, target in ((64 << 10, None), (2 << 20, 1.3)):  # half of perf's default buffers
+    for chunk in (64 << 10, 2 << 20):  # half of perf's default buffers
         make(trace=size, chunk=chunk)
         what = f"`extract`, {format_size(size)} of trace in chunks of {format_size(chunk)}"
-        seconds = bench.compare(what, extract, "`cp`", cp, before=clean, at_most=target)
+        seconds = bench.compare(what, extract, "`cp`", cp, before=clean, at_most=1.3)
     memory(f"{format_size(size)} of trace")
     verify = [PTCAP, "verify", out]
     bench.compare("`verify` of that", lambda: _run(verify), "`cksum`", ["cksum", data])
