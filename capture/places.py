@@ -39,7 +39,7 @@ class Place(NamedTuple):
     offset: int
     size: int
     inode: int = 0
-    address: int | None = None  # only where the user gave an address in a running process
+    address: int | None = None  # only where one address in a running process is meant
 
     def spans(self, areas: Iterable[procfs.Area]) -> list[range]:
         """The addresses at which a process that has these areas sees this place."""

@@ -6,12 +6,10 @@ import contextlib
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from ptcap.capture import procfs
 from ptcap.capture.backend import Job
-from ptcap.capture.hardware import review
+from ptcap.capture.hardware import filters, review
 from ptcap.capture.hardware.buffers import Demand, Sizes
 from ptcap.capture.hardware.lookout import Lookout
 from ptcap.capture.hardware.plan import Plan
@@ -27,7 +25,7 @@ from ptcap.capture.host.perf_event import (
     Flag,
     event_id,
 )
-from ptcap.errors import UnavailableError, UsageError
+from ptcap.errors import UnavailableError
 from ptcap.reader import writer
 from ptcap.reader.attrs import Field
 
@@ -91,11 +89,11 @@ class Events:
         self.rings = Rings(cpus, self._sizes_on, overwrite=plan.overwrites)
         self.trace, self.side_band, self.samples = self._kinds()
         try:
-            with self._filter_text() as filters:
+            with filters.for_kernel(plan.filters, job.target.pid) as ranges:
                 for tid in self.threads:
                     with contextlib.suppress(ProcessLookupError):
                         for cpu in cpus:
-                            self._open_slot((tid, cpu), filters)
+                            self._open_slot((tid, cpu), ranges)
             if not self.side_band.events:
                 raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
         except BaseException:
@@ -140,13 +138,13 @@ class Events:
         name = plan.config.event(kernel=kernel)
         return Kind(name, trace, []), Kind("dummy:u", side_band, []), samples
 
-    def _open_slot(self, slot: Slot, filters: bytes) -> None:
+    def _open_slot(self, slot: Slot, ranges: bytes) -> None:
         # Waking at a quarter leaves three to fill while we are slow to drain.
         watermark = 0 if self._plan.overwrites else self._sizes_on(slot[1]).aux // 4
         leader = self._open(self.trace, self.trace.attr._replace(aux_watermark=watermark), slot)
-        if filters:
+        if ranges:
             try:
-                fcntl.ioctl(leader, IOC_SET_FILTER, bytearray(filters + b"\0"))
+                fcntl.ioctl(leader, IOC_SET_FILTER, bytearray(ranges + b"\0"))
             except OSError as error:
                 raise UnavailableError(
                     f"the kernel refused the address filter ({error.strerror})",
@@ -165,24 +163,3 @@ class Events:
         descriptor, ring = self.rings.open(attr, slot, group)
         kind.events.append(Event(descriptor, event_id(descriptor), slot[0], ring))
         return descriptor
-
-    @contextlib.contextmanager
-    def _filter_text(self) -> Iterator[bytes]:
-        """Files go by descriptor: the kernel would split a path at a space or a comma."""
-        pid = self._job.target.pid
-        with contextlib.ExitStack() as files:
-            ranges = []
-            for place in self._plan.filters:
-                mapped = (a for a in procfs.executable_areas(pid) if place.is_in(a))
-                area = next(mapped, None)
-                file = procfs.open_area(pid, area) if area else None
-                try:
-                    file = os.open(place.path, os.O_PATH) if file is None else file
-                except OSError as error:
-                    raise UsageError(
-                        f"cannot filter on {place.path}: {error.strerror}",
-                        remedy="record with sudo, which can reach any file that is mapped",
-                    ) from None
-                files.callback(os.close, file)
-                ranges.append(f"filter {place.offset:#x}/{place.size:#x}@/proc/self/fd/{file}")
-            yield ",".join(ranges).encode()

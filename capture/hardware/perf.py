@@ -165,17 +165,22 @@ def _command(job: Job, plan: Plan, sizes: Sizes) -> list[str]:
 
 
 def _filter(plan: Plan) -> str:
-    if not plan.filter_text:
-        raise UsageError(
-            "perf cannot filter on a file whose path has a space or a comma", remedy=_USE_DIRECT
-        )
     for place in plan.filters:
+        if place.address is not None:
+            raise UsageError(
+                f"perf cannot filter on that part of {place.path}, which is also mapped as data",
+                remedy=_USE_DIRECT,
+            )
         with contextlib.suppress(OSError):
             if os.stat(place.path).st_ino == place.inode:
                 continue
         raise UsageError(
             f"perf cannot reach {place.path}, which is deleted or in a container",
             remedy=_USE_DIRECT,
+        )
+    if not plan.filter_text:
+        raise UsageError(
+            "perf cannot filter on a file whose path has a space or a comma", remedy=_USE_DIRECT
         )
     return plan.filter_text
 

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ptcap.capture.hardware import buffers
+from ptcap.capture.hardware import buffers, filters
 from ptcap.capture.hardware.config import Config, configure
 from ptcap.capture.hardware.sampling import Sampling
 from ptcap.capture.host.pmu import Pmu
@@ -48,15 +48,15 @@ class Plan:
         from ptcap.capture.places import Scope, resolve_filter, resolve_trigger
 
         scope, spec = Scope.of(target), self.options.trigger
-        filters = {place for text in self.options.filter for place in resolve_filter(text, scope)}
-        self._check_filters(len(filters))
+        places = {place for text in self.options.filter for place in resolve_filter(text, scope)}
+        self._check_filters(len(places))
         trigger = [] if spec is None else resolve_trigger(spec, scope)
         if len(trigger) > DEBUG_REGISTERS:
             raise UsageError(
                 f"{spec} names {len(trigger)} functions, and the CPU can watch {DEBUG_REGISTERS}",
                 remedy="add its parameter types, or give an address",
             )
-        return replace(self, filters=tuple(sorted(filters)), trigger=tuple(trigger))
+        return replace(self, filters=tuple(sorted(places)), trigger=tuple(trigger))
 
     @property
     def overwrites(self) -> bool:
@@ -132,6 +132,10 @@ class Planner:
         return self._pmu
 
     def plan(self, options: Options, target: Target) -> Plan:
+        plan = self._look_up(options, target)
+        return replace(plan, filters=filters.fit(plan.filters, target)) if plan.filters else plan
+
+    def _look_up(self, options: Options, target: Target) -> Plan:
         if (
             self._kept
             and target.command

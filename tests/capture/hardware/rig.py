@@ -44,6 +44,20 @@ def steps(*pairs):
     return [str(build("hardware/steps.c", "-ldl")), *map(str, pairs)]
 
 
+@contextlib.contextmanager
+def process(command):
+    """A program that has reached its first `ask`. Answered, it must exit with 7."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, **pipes) as child:
+        while child.stdout.readline() != b"?\n":
+            pass
+        yield child
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.write(b"\n")
+        child.stdout.read()
+    assert child.returncode == 7
+
+
 def wait_until(condition):
     """The test's own timeout bounds this."""
     while not (result := condition()):
@@ -139,12 +153,12 @@ class Rig:
     def processes(self):
         """Those that have this rig: ptcap, its supervisor and perf."""
         found = []
-        for process in psutil.process_iter():
+        for other in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if Path(process.environ().get("VPMU_STATE", "/")).is_relative_to(self.directory):
-                    found.append(process)
+                if Path(other.environ().get("VPMU_STATE", "/")).is_relative_to(self.directory):
+                    found.append(other)
         return found
 
     def perf(self):
-        (perf,) = [process for process in self.processes() if process.name().startswith("perf")]
+        (perf,) = [found for found in self.processes() if found.name().startswith("perf")]
         return perf

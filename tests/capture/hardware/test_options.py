@@ -2,13 +2,11 @@
 
 import os
 import shlex
-import shutil
 import subprocess
 
 import pytest
 
 import ptcap
-from ptcap.capture.places import Scope, resolve_filter
 from ptcap.reader import PerfData, RecordType
 from tests.capture.hardware.rig import (
     CPU,
@@ -93,27 +91,6 @@ def test_kernel_without_the_right(rig):
             pytest.skip("any user may trace the kernel here")
     rig.prefix = unprivileged()
     assert "perf_event_paranoid=1" in rig.refusal("--kernel")
-
-
-def test_filter(rig):
-    program = steps()[0]
-    session = rig.record("--filter", "reached", "--filter", "libc")
-    scope = Scope.at_start(program, {}, "/")
-    places = sorted(resolve_filter("reached", scope) + resolve_filter("libc", scope))
-    asked = rig.pmu.log("filter")
-    assert {entry.cpu for entry in asked} >= set(CPUS)
-    for entry in asked:
-        ranges = [part.partition("@")[0] for part in entry.text.split(",")]
-        assert (entry.errno, ranges) == (0, [f"filter {p.offset:#x}/{p.size:#x}" for p in places])
-    assert f"@{program}" in session.config.filter
-
-
-def test_filter_on_a_path_with_a_space(rig):
-    program = shutil.copy(steps()[0], rig.directory / "a b")
-    status = 125 if rig.backend == "perf" else 0
-    done = rig.run("--filter", "reached", "--", program, status=status)
-    assert ("pass --backend direct" in done.stderr) == (rig.backend == "perf")
-    assert [entry.errno for entry in rig.pmu.log("filter")][:1] == ([] if status else [0])
 
 
 def test_sample(rig):

@@ -6,7 +6,6 @@ import os
 import select
 import shutil
 import signal
-import subprocess
 
 import psutil
 import pytest
@@ -19,6 +18,7 @@ from tests.capture.hardware.rig import (
     both_backends,
     kinds,
     packets,
+    process,
     segments,
     steps,
     streams,
@@ -27,20 +27,6 @@ from tests.capture.hardware.rig import (
 from tests.support import build, missing, unprivileged
 
 TRACE = packets(60_001)
-
-
-@contextlib.contextmanager
-def process(command):
-    """A program that has reached its first `ask`. Answered, it must exit with 7."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen(command, **pipes) as child:
-        while child.stdout.readline() != b"?\n":
-            pass
-        yield child
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(b"\n")
-        child.stdout.read()
-    assert child.returncode == 7
 
 
 def crowd():
