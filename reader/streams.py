@@ -21,7 +21,7 @@ CONTINUOUS, SNAPSHOT, SAMPLE = "continuous", "snapshot", "sample"
 MAX_PADDING = 7
 MAX_STREAMS = 1 << 20
 OPEN_FILES = 32
-RECENT_ENDS = 256  # more than a batch holds
+RECENT_ENDS = 64
 LISTED = 100  # problems of one kind in one stream; the rest are counted in the last
 
 LARGER_BUFFER = (

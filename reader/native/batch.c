@@ -115,7 +115,8 @@ static bool add_aux(struct batch *batch, const char *record, struct header heade
         aux.offset + aux.size <= aux.offset)
         return false;
     struct group *group = find_group(batch, record, header, offsetof(struct aux, flags), time_at);
-    if (!group || group->end != aux.offset)
+    /* A group of chunks must be preceded by the same AUX records as it is in the file. */
+    if (!group || group->end != aux.offset || group < batch->last_chunks)
         group = new_group(batch, header);
     set_head(group, record, batch->end);
     group->members[group->count++] = (struct extent){aux.offset, aux.size};
@@ -132,8 +133,7 @@ static bool add_chunk(struct batch *batch, struct window *window, const char *re
     if (header.size != sizeof chunk)
         return false;
     memcpy(&chunk, record, sizeof chunk);
-    /* At offset 0 a buffer begins, and the AUX records that follow may be another thread's. */
-    if (!chunk.offset || chunk.size <= MAX_PADDING || chunk.size > window->file_end - payload ||
+    if (chunk.size <= MAX_PADDING || chunk.size > window->file_end - payload ||
         chunk.offset + chunk.size < chunk.offset)
         return false;
     struct group *group = find_group(batch, record, header, offsetof(struct auxtrace, idx), 0);
@@ -146,7 +146,7 @@ static bool add_chunk(struct batch *batch, struct window *window, const char *re
     if (group) {
         group->members[group->count - 1].size -= group->end - chunk.offset;
     } else {
-        group = new_group(batch, header);
+        group = batch->last_chunks = new_group(batch, header);
         set_head(group, (const char *)&chunk, batch->end);
     }
     group->members[group->count++] = (struct extent){payload, chunk.size};
@@ -165,6 +165,7 @@ void scan_batch(struct batch *batch, int descriptor, uint64_t start, uint64_t en
     struct header header;
 
     batch->end = start;
+    batch->last_chunks = batch->groups;
     batch->group_count = batch->kept_size = 0;
     for (size_t members = 0; members < MAX_MEMBERS && batch->end - start < MAX_SPAN;) {
         const char *record = record_at(&window, batch->end, &header);

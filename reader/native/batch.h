@@ -38,6 +38,7 @@ struct batch {
     uint64_t end; /* in the file */
     size_t group_count, kept_size;
     struct group groups[MAX_MEMBERS]; /* in the order of their first records */
+    struct group *last_chunks;        /* the newest group of chunks, or else the first group */
     char kept[MAX_KEPT];              /* every record but the chunks */
 };
 

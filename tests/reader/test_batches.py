@@ -1,7 +1,7 @@
 """A file's chunks are joined in C, and a buffer's one by one. Both must give the same session."""
 
-import json
 import random
+import re
 
 import pytest
 
@@ -49,15 +49,31 @@ def eventful(seed):
     return whole[: -draw.randint(1, 2000)] if len(whole) > 50_000 and seed % 3 == 0 else whole
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_a_file_gives_the_session_that_its_bytes_give(tmp_path, seed):
-    path = tmp_path / "perf.data"
-    path.write_bytes(eventful(seed))
-    manifests = []
-    for source in (path, path.read_bytes()):
+def damaged(seed):
+    """The same, with a few bytes changed in AUX and AUXTRACE records."""
+    draw, data = random.Random(seed), bytearray(eventful(seed))
+    starts = [match.start() for match in re.finditer(rb"[\x47\x0b]\0{5}[\x30-\x48]\0", data)]
+    for start in draw.choices(starts, k=draw.randint(1, 3)):
+        at = min(start + draw.randrange(56), len(data) - 1)
+        data[at] = draw.choice([0, 1, 255, data[at] ^ 1, data[at] ^ 8])
+    return bytes(data)
+
+
+def outcome(source):
+    """session.json, which holds the checksum of every other file; or where the damage is."""
+    try:
         with ptcap.extract(source) as session:
-            manifests.append(json.loads((session.path / "session.json").read_text()))
-    assert manifests[0] == manifests[1]  # they hold the checksum of every other file
+            return (session.path / "session.json").read_text()
+    except ptcap.PtcapError as error:
+        return type(error), getattr(error, "offset", None)
+
+
+@pytest.mark.parametrize("make", [eventful, damaged])
+@pytest.mark.parametrize("seed", range(60))
+def test_a_file_gives_the_session_that_its_bytes_give(tmp_path, make, seed):
+    path = tmp_path / "perf.data"
+    path.write_bytes(make(seed))
+    assert outcome(path) == outcome(path.read_bytes())
 
 
 @pytest.mark.parametrize("per_cpu", [True, False])
