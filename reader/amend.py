@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 from ptcap.reader import layout
@@ -13,10 +12,9 @@ def note_exit(directory: Path, returncode: int | None, timed_out: bool) -> None:
     """Record how a target ended that outlived its recording."""
     manifest = layout.read_manifest(directory)
     manifest["target"] |= {"returncode": returncode, "timed_out": timed_out}
-    manifest["crc32"] = layout.manifest_checksum(manifest)
     fresh = hidden_beside(directory / layout.MANIFEST)
     try:
-        fresh.write_text(json.dumps(manifest, indent=1) + "\n")
+        layout.write_manifest(fresh, manifest)
         hand_to_sudo_user(fresh)
         fresh.replace(directory / layout.MANIFEST)
     finally:

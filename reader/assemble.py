@@ -79,17 +79,7 @@ def assemble(
         ],
         "files": [{"file": name, **checksum._asdict()} for name, checksum in files.items()],
     }
-    manifest["crc32"] = layout.manifest_checksum(manifest)
-    with NewFile(directory / layout.MANIFEST) as file:
-        entries = (f" {json.dumps(key)}: {_lines(value)}" for key, value in manifest.items())
-        file.write(("{\n" + ",\n".join(entries) + "\n}\n").encode())
-
-
-def _lines(value: object) -> str:
-    """JSON with a line for each item of a list."""
-    if isinstance(value, list) and value:
-        return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
-    return json.dumps(value)
+    layout.write_manifest(directory / layout.MANIFEST, manifest)
 
 
 def _write_rows(path: Path, rows: Sequence[Any]) -> Checksum:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import struct
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from ptcap.reader.frames import HEADER, U32, U64, Frame, RecordType
@@ -15,6 +14,7 @@ ATTR_SIZE_VER0 = 64
 _ATTR = struct.Struct("<IIQ8xQQQ24xQQ8xQ8xI")
 EXCLUDE_USER = 1 << 4
 EXCLUDE_KERNEL = 1 << 5
+EXCLUDE_HV = 1 << 6
 SAMPLE_ID_ALL = 1 << 18
 
 
@@ -136,12 +136,10 @@ class _Event:
 class Events:
     """A recording's attrs. It finds the one that a record belongs to."""
 
-    def __init__(self, attrs: Iterable[Attr] = ()) -> None:
+    def __init__(self) -> None:
         self.attrs: list[Attr] = []
         self._first = _Event(parse_attr(b"", b""))
         self._by_id: dict[int, _Event] = {}
-        for attr in attrs:
-            self.add(attr)
 
     def add(self, attr: Attr) -> None:
         event = _Event(attr)
@@ -149,9 +147,6 @@ class Events:
             self._first = event
         self.attrs.append(attr)
         self._by_id.update(dict.fromkeys(attr.ids, event))
-
-    def attr_of(self, frame: Frame) -> Attr:
-        return self._event_of(frame).attr
 
     def _event_of(self, frame: Frame) -> _Event:
         # Every event of a recording has its id at the same place.

@@ -1,4 +1,4 @@
-"""The files of a session, and reading its JSON without trusting it."""
+"""The files of a session, and its JSON, which is read without being trusted."""
 
 from __future__ import annotations
 
@@ -88,6 +88,19 @@ def manifest_checksum(manifest: dict[str, Any]) -> int:
 
     content = {key: value for key, value in manifest.items() if key != "crc32"}
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def write_manifest(path: Path, manifest: dict[str, Any]) -> None:
+    """Write a new session.json with its checksum, and with a line for each item of a list."""
+    entries = []
+    for key, value in (manifest | {"crc32": manifest_checksum(manifest)}).items():
+        if isinstance(value, list) and value:
+            text = "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
+        else:
+            text = json.dumps(value)
+        entries.append(f" {json.dumps(key)}: {text}")
+    with path.open("x", encoding="ascii") as file:
+        file.write("{\n" + ",\n".join(entries) + "\n}\n")
 
 
 def check_name(name: str, source: Path) -> str:

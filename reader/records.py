@@ -10,12 +10,12 @@ from typing import NamedTuple
 from ptcap.reader.attrs import Events, Sample, SampleId
 from ptcap.reader.frames import HEADER, U32, U64, Frame, RecordType
 
+MISC_KERNEL, MISC_USER = 1, 2
 MISC_MMAP_DATA = MISC_COMM_EXEC = MISC_FORK_EXEC = MISC_SWITCH_OUT = 0x2000
 MISC_MMAP_BUILD_ID = 0x4000
 MISC_BUILD_ID_SIZE = 0x8000
 AUX_TRUNCATED, AUX_OVERWRITE, AUX_PARTIAL = 1, 2, 4
 AUXTRACE_INTEL_PT = 1
-BUILD_ID_SIZE = 20
 
 TASK_ID = struct.Struct("<ii")
 MMAP = struct.Struct("<iiQQQ")

@@ -11,15 +11,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-# PERF_SAMPLE_IP | TID | TIME | CPU | IDENTIFIER: the layout that `SampleId` writes.
-SAMPLE_TYPE = 0x10087
-ATTR_SIZE = 120  # PERF_ATTR_SIZE_VER6, the largest that every perf since 5.5 reads
+from ptcap.reader import records, settings
+from ptcap.reader.attrs import EXCLUDE_HV, EXCLUDE_KERNEL, SAMPLE_ID_ALL, Field
+from ptcap.reader.features import Feature
+from ptcap.reader.frames import HEADER, U32, U64, RecordType
+from ptcap.reader.perfdata import FILE_HEADER, MAGIC, SECTION
 
-_FILE_HEADER = struct.Struct("<8sQQ6Q32s")
-_SECTION = struct.Struct("<QQ")
-_AUXTRACE = struct.Struct("<IHHQQQIii4x")
-_MISC_USER, _MISC_EXEC, _MISC_BUILD_ID = 2, 0x2000, 0x4000
-_FEATURE_AUXTRACE = 18
+# The layout that `SampleId` writes.
+SAMPLE_TYPE = Field.IP | Field.TID | Field.TIME | Field.CPU | Field.IDENTIFIER
+ATTR_SIZE = 120  # PERF_ATTR_SIZE_VER6, the largest that every perf since 5.5 reads
+USER_ONLY = EXCLUDE_KERNEL | EXCLUDE_HV
 
 
 class SampleId(NamedTuple):
@@ -42,10 +43,10 @@ class PerfDataWriter:
         """`events` are the attrs, all of one size, each with its sample ids."""
         ids, attrs = b"", b""
         for attr, event_ids in events:
-            attrs += attr + _SECTION.pack(_FILE_HEADER.size + len(ids), 8 * len(event_ids))
+            attrs += attr + SECTION.pack(FILE_HEADER.size + len(ids), 8 * len(event_ids))
             ids += struct.pack(f"<{len(event_ids)}Q", *event_ids)
-        self._attrs = (len(attrs) // len(events), _FILE_HEADER.size + len(ids), len(attrs))
-        self._data_offset = _FILE_HEADER.size + len(ids) + len(attrs)
+        self._attrs = (len(attrs) // len(events), FILE_HEADER.size + len(ids), len(attrs))
+        self._data_offset = FILE_HEADER.size + len(ids) + len(attrs)
         self._index = bytearray()
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o644)
         self.size = 0
@@ -72,17 +73,18 @@ class PerfDataWriter:
         size, position = sum(map(len, pieces)), self.size
         padding = bytes(-size % 8)
         fields = (size + len(padding), offset, reference, idx, tid, cpu)
-        self.write(_AUXTRACE.pack(71, 0, _AUXTRACE.size, *fields), *pieces, padding)
-        self._index += _SECTION.pack(position, _AUXTRACE.size)
+        head = record(RecordType.AUXTRACE, records.AUXTRACE.pack(*fields))
+        self.write(head, *pieces, padding)
+        self._index += SECTION.pack(position, len(head))
 
     def finish(self, features: Mapping[int, bytes]) -> None:
         """Write the feature sections, the AUXTRACE index and the header, and close the file."""
-        index = struct.pack("<Q", len(self._index) // _SECTION.size) + self._index
-        sections = sorted({**features, _FEATURE_AUXTRACE: index}.items())
+        index = U64.pack(len(self._index) // SECTION.size) + self._index
+        sections = sorted({**features, Feature.AUXTRACE: index}.items())
         data_size = self.size - self._data_offset
-        table, position = b"", self.size + _SECTION.size * len(sections)
+        table, position = b"", self.size + SECTION.size * len(sections)
         for _, body in sections:
-            table += _SECTION.pack(position, len(body))
+            table += SECTION.pack(position, len(body))
             position += len(body)
         try:
             self.write(table, *(body for _, body in sections))
@@ -98,22 +100,21 @@ class PerfDataWriter:
             self._fd = -1
 
     def _header(self, data_size: int, features: int) -> bytes:
-        sections = (*self._attrs, self._data_offset, data_size, 0, 0)
+        sections = (*self._attrs, self._data_offset, data_size)
         bitmap = features.to_bytes(32, "little")
-        return _FILE_HEADER.pack(b"PERFILE2", _FILE_HEADER.size, *sections, bitmap)
+        return FILE_HEADER.pack(MAGIC, FILE_HEADER.size, *sections, bitmap)
 
 
-def pt_attr(pmu_type: int, config: int) -> bytes:
-    """struct perf_event_attr of a user-mode PT event whose records end in `SampleId`."""
-    exclude_kernel, exclude_hv, sample_id_all = 1 << 5, 1 << 6, 1 << 18
-    flags = exclude_kernel | exclude_hv | sample_id_all
+def pt_attr(pmu_type: int, config: int, flags: int = USER_ONLY) -> bytes:
+    """struct perf_event_attr of a PT event whose records end in `SampleId`."""
+    flags |= SAMPLE_ID_ALL
     attr = struct.pack("<IIQQQQQ", pmu_type, ATTR_SIZE, config, 1, SAMPLE_TYPE, 0, flags)
     return attr.ljust(ATTR_SIZE, b"\0")
 
 
 def record(kind: int, body: bytes, misc: int = 0) -> bytes:
     """Any record: struct perf_event_header, then `body`."""
-    return struct.pack("<IHH", kind, misc, 8 + len(body)) + body
+    return HEADER.pack(kind, misc, HEADER.size + len(body)) + body
 
 
 def mmap2(
@@ -131,54 +132,57 @@ def mmap2(
 ) -> bytes:
     """struct perf_record_mmap2. It names the file by `build_id` if there is one, else by inode."""
     if build_id:
-        misc, identity = _MISC_BUILD_ID, struct.pack("<B3x20s", len(build_id), build_id)
+        misc, identity = records.MISC_MMAP_BUILD_ID, struct.pack("<B3x20s", len(build_id), build_id)
     else:
-        misc, identity = 0, struct.pack("<IIQQ", os.major(device), os.minor(device), inode, 0)
-    body = struct.pack("<iiQQQ24sII", who.pid, who.tid, addr, size, pgoff, identity, prot, flags)
-    return record(10, body + _padded(filename) + who.pack(), misc | _MISC_USER)
+        misc, identity = 0, records.INODE.pack(os.major(device), os.minor(device), inode, 0)
+    body = records.MMAP2.pack(who.pid, who.tid, addr, size, pgoff, identity, prot, flags)
+    return record(RecordType.MMAP2, body + _padded(filename) + who.pack(), misc | records.MISC_USER)
 
 
 def comm(who: SampleId, name: bytes, *, exec: bool = False) -> bytes:
     """struct perf_record_comm: a thread's name, or with `exec` a new address space."""
-    body = struct.pack("<ii", who.pid, who.tid) + _padded(name) + who.pack()
-    return record(3, body, _MISC_EXEC if exec else 0)
+    body = records.TASK_ID.pack(who.pid, who.tid) + _padded(name) + who.pack()
+    return record(RecordType.COMM, body, records.MISC_COMM_EXEC if exec else 0)
 
 
-def fork(child: SampleId, parent_pid: int, parent_tid: int) -> bytes:
-    """struct perf_record_fork: a new thread or process."""
-    return record(7, _task(child, parent_pid, parent_tid))
+def fork(child: SampleId, parent_pid: int, parent_tid: int, *, found: bool = False) -> bytes:
+    """struct perf_record_fork: a new thread or process, or one that was `found` running."""
+    misc = records.MISC_FORK_EXEC if found else 0
+    return record(RecordType.FORK, _task(child, parent_pid, parent_tid), misc)
 
 
 def exit(who: SampleId, parent_pid: int) -> bytes:
     """struct perf_record_fork, as PERF_RECORD_EXIT."""
-    return record(4, _task(who, parent_pid, parent_pid))
+    return record(RecordType.EXIT, _task(who, parent_pid, parent_pid))
 
 
 def aux(who: SampleId, offset: int, size: int, flags: int = 0) -> bytes:
     """struct perf_record_aux: trace has landed in the AUX area."""
-    return record(11, struct.pack("<QQQ", offset, size, flags) + who.pack())
+    return record(RecordType.AUX, records.AUX.pack(offset, size, flags) + who.pack())
 
 
 def itrace_start(who: SampleId) -> bytes:
     """struct perf_record_itrace_start: the thread that a stream begins with."""
-    return record(12, struct.pack("<ii", who.pid, who.tid) + who.pack())
+    return record(RecordType.ITRACE_START, records.TASK_ID.pack(who.pid, who.tid) + who.pack())
 
 
 def id_index(entries: Iterable[tuple[int, int, int, int]]) -> bytes:
     """struct perf_record_id_index of (id, idx, cpu, tid), in as many records as that takes."""
     packed = [struct.pack("<QQqq", *entry) for entry in entries]
     batches = (packed[start : start + 2000] for start in range(0, len(packed), 2000))
-    return b"".join(record(69, struct.pack("<Q", len(b)) + b"".join(b)) for b in batches)
+    return b"".join(record(RecordType.ID_INDEX, U64.pack(len(b)) + b"".join(b)) for b in batches)
 
 
 def time_conv(shift: int, mult: int, zero: int) -> bytes:
     """struct perf_record_time_conv: ns = zero + (tsc * mult >> shift)."""
-    return record(79, struct.pack("<5Q??6x", shift, mult, zero, 0, 0, True, False))
+    return record(
+        RecordType.TIME_CONV, struct.pack("<5Q??6x", shift, mult, zero, 0, 0, True, False)
+    )
 
 
 def finished_round() -> bytes:
     """The end of one pass over all the rings."""
-    return record(68, b"")
+    return record(RecordType.FINISHED_ROUND, b"")
 
 
 def auxtrace_info(
@@ -194,33 +198,38 @@ def auxtrace_info(
     event_trace: bool = False,
 ) -> bytes:
     """struct perf_record_auxtrace_info for Intel PT. `clock` is as for `time_conv`."""
-    tsc, noretcomp, mtc, mtc_period, cyc = 1 << 10, 1 << 11, 1 << 9, 15 << 14, 1 << 1
-    words = (
-        *(pmu_type, *(clock or (0, 0, 0)), clock is not None, tsc, noretcomp, switch_mode),
-        *(snapshot, per_cpu, mtc, mtc_period, *tsc_ctc_ratio, cyc, max_nonturbo_ratio, len(filter)),
+    info = settings.PT_INFO.pack(
+        *(pmu_type, *(clock or (0, 0, 0)), clock is not None, settings.TSC, settings.NORETCOMP),
+        *(switch_mode, snapshot, per_cpu, settings.MTC, 0xF << settings.MTC_PERIOD_SHIFT),
+        *(*tsc_ctc_ratio, settings.CYC, max_nonturbo_ratio, len(filter)),
     )
-    tail = (_padded(filter) if filter else b"") + struct.pack("<Q", event_trace)
-    return record(70, struct.pack("<I4x17Q", 1, *words) + tail)
+    tail = (_padded(filter) if filter else b"") + U64.pack(event_trace)
+    return record(RecordType.AUXTRACE_INFO, U64.pack(records.AUXTRACE_INTEL_PT) + info + tail)
 
 
 def host_features(cpuid: str) -> dict[int, bytes]:
     """The feature sections that describe this machine. `cpuid` is like `GenuineIntel,6,78,3`."""
     host = os.uname()
     cpus = struct.pack("<II", os.sysconf("SC_NPROCESSORS_CONF"), os.sysconf("SC_NPROCESSORS_ONLN"))
-    return {4: _string(host.release), 6: _string(host.machine), 7: cpus, 9: _string(cpuid)}
+    return {
+        Feature.OSRELEASE: _string(host.release),
+        Feature.ARCH: _string(host.machine),
+        Feature.NRCPUS: cpus,
+        Feature.CPUID: _string(cpuid),
+    }
 
 
 def event_names(events: Sequence[tuple[bytes, Sequence[int]]], *names: str) -> dict[int, bytes]:
     """The feature section that names `events`."""
     body = struct.pack("<II", len(events), len(events[0][0]))
     for (attr, ids), name in zip(events, names, strict=True):
-        body += attr + struct.pack("<I", len(ids)) + _string(name)
+        body += attr + U32.pack(len(ids)) + _string(name)
         body += struct.pack(f"<{len(ids)}Q", *ids)
-    return {12: body}
+    return {Feature.EVENT_DESC: body}
 
 
 def _task(who: SampleId, parent_pid: int, parent_tid: int) -> bytes:
-    return struct.pack("<iiiiQ", who.pid, parent_pid, who.tid, parent_tid, who.time) + who.pack()
+    return records.TASK.pack(who.pid, parent_pid, who.tid, parent_tid, who.time) + who.pack()
 
 
 def _padded(text: bytes) -> bytes:
@@ -229,4 +238,4 @@ def _padded(text: bytes) -> bytes:
 
 def _string(text: str) -> bytes:
     padded = _padded(text.encode())
-    return struct.pack("<I", len(padded)) + padded
+    return U32.pack(len(padded)) + padded

@@ -1,7 +1,8 @@
 """Sessions in the formats of other tools.
 
-exported = ptcap.export.export("lldb", "out", "bundle")
-print(exported.command)
+from ptcap.export import export
+
+print(export("lldb", "out", "bundle").command)
 """
 
 from __future__ import annotations

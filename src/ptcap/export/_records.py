@@ -21,7 +21,6 @@ from ptcap.reader.staging import plain_name
 from ptcap.reader.tasks import ContextSwitch, TaskEvent
 
 ROOT = "root"
-MISC_KERNEL = 1
 _OWN_FOLDER = "/ptcap"
 _MAX_DEPTH = 100
 
@@ -45,7 +44,7 @@ class Tree:
         if mapping.pid == KERNEL_PID:
             name = os.fsencode(mapping.filename)
             body = records.MMAP.pack(*mapping[:5]) + name + bytes(8 - len(name) % 8)
-            return writer.record(RecordType.MMAP, body + who.pack(), MISC_KERNEL)
+            return writer.record(RecordType.MMAP, body + who.pack(), records.MISC_KERNEL)
         filename, pgoff = mapping.filename, mapping.pgoff
         if mapping.image:
             filename, pgoff = self._place(mapping.image, filename), mapping.image_offset
@@ -91,9 +90,7 @@ def task_record(event: TaskEvent) -> bytes:
         return writer.comm(who, os.fsencode(event.name or "")[:255], exec=event.kind == "exec")
     if event.kind == "exit":
         return writer.exit(who, event.ppid or 0)
-    body = records.TASK.pack(event.pid, event.ppid or 0, event.tid, event.ptid or 0, event.time)
-    misc = records.MISC_FORK_EXEC if event.kind == "found" else 0
-    return writer.record(RecordType.FORK, body + who.pack(), misc)
+    return writer.fork(who, event.ppid or 0, event.ptid or 0, found=event.kind == "found")
 
 
 def history(session: Session, pids: Collection[int]) -> Iterator[Mapping | TaskEvent]:

@@ -19,8 +19,6 @@ from ptcap.text import printable
 PAGE = 4096
 
 _BLOCK = struct.Struct("<IHH")  # bb_entry_t: start, size, mod_id
-_ENTRY = struct.Struct("<24xQ")  # e_entry, of Elf64_Ehdr
-_ENTRY_32 = struct.Struct("<24xI")
 # Readers split a row at a comma and a space, and take a backslash for a slash.
 _SEPARATOR = re.compile(r",(?= )|\\")
 
@@ -92,11 +90,10 @@ def _module(session: Session, file: ImageFile, spans: list[Span]) -> _Module:
         ),
         0,
     )
-    (entry,) = (_ENTRY_32 if elf.data[4] == 1 else _ENTRY).unpack_from(elf.data)
     blocks = {
         (address - first, span.size)
         for span in spans
         if (address := file.address_of(span.offset)) is not None and address - first < 1 << 32
     }
     path = _SEPARATOR.sub(lambda match: f"%{ord(match[0]):02X}", printable(file.image.filename))
-    return _Module(first + bias, end + bias, entry and entry + bias, path, sorted(blocks))
+    return _Module(first + bias, end + bias, elf.entry and elf.entry + bias, path, sorted(blocks))

@@ -8,16 +8,15 @@ from collections.abc import Collection, Iterator
 from ptcap.export import _raw, _records
 from ptcap.export._base import Request
 from ptcap.reader import layout, writer
-from ptcap.reader.attrs import EXCLUDE_KERNEL, EXCLUDE_USER, SAMPLE_ID_ALL
+from ptcap.reader.attrs import EXCLUDE_KERNEL, EXCLUDE_USER
 from ptcap.reader.features import Feature
-from ptcap.reader.frames import U64, RecordType
+from ptcap.reader.frames import RecordType
 from ptcap.reader.model import Mapping
 from ptcap.reader.records import AUX_TRUNCATED, Unparsed
 from ptcap.reader.session import Session, Stream
 from ptcap.reader.streams import CONTINUOUS
 
 CHUNK = 4 << 20  # a multiple of 8, so that no padding lands inside a packet
-FLAGS_AT = 40  # in struct perf_event_attr
 CONTEXT_SWITCH = 1 << 26
 NO_SWITCHES, TASK_SWITCHES, CPU_WIDE_SWITCHES = 0, 2, 3
 
@@ -84,11 +83,9 @@ def _switch_mode(session: Session) -> int:
 
 def _attr(session: Session, switch_mode: int) -> bytes:
     config = session.config
-    attr = bytearray(writer.pt_attr(config.pmu_type, config.config))
-    flags = SAMPLE_ID_ALL | (CONTEXT_SWITCH if switch_mode else 0)
+    flags = CONTEXT_SWITCH if switch_mode else 0
     flags |= (0 if config.user else EXCLUDE_USER) | (0 if config.kernel else EXCLUDE_KERNEL)
-    U64.pack_into(attr, FLAGS_AT, flags)
-    return bytes(attr)
+    return writer.pt_attr(config.pmu_type, config.config, flags)
 
 
 def _history(request: Request, pids: Collection[int]) -> Iterator[Timed]:
