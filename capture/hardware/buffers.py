@@ -11,6 +11,7 @@ from ptcap.errors import UnavailableError
 
 KIB, MIB = 1 << 10, 1 << 20
 SMALLEST_AUX, LARGEST_AUX = 8 * KIB, 1 << 30
+LARGEST_CONTIGUOUS = 4 * MIB  # that the kernel's page allocator gives
 _SMALLEST_DATA = 16 * KIB
 _IDLE = 128 * KIB  # for a CPU that the target reaches only by changing its own affinity
 

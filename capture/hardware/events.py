@@ -14,6 +14,7 @@ from ptcap.capture.hardware.buffers import Demand, Sizes
 from ptcap.capture.hardware.lookout import Lookout
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import MapError, Ring, Rings, Slot
+from ptcap.capture.hardware.sampling import on_cpu
 from ptcap.capture.host import locked, machine, probes
 from ptcap.capture.host.choice import with_way_out
 from ptcap.capture.host.perf_event import (
@@ -151,8 +152,9 @@ class Events:
                     remedy="leave out --filter, or pass --backend software",
                 ) from None
         if self.samples and self._plan.sampling:
+            attr = on_cpu(self.samples.attr, slot[1], self._plan.pmu)
             try:
-                self._open(self.samples, self.samples.attr, slot, leader)
+                self._open(self.samples, attr, slot, leader)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.EOPNOTSUPP, errno.EINVAL):
                     raise

@@ -85,9 +85,11 @@ class Plan:
 
     def _check_sizes(self) -> None:
         last, size = self.options.last, self.options.buffer_size
-        if max(last or 0, size or 0) > buffers.LARGEST_AUX:
+        in_one_piece = self.overwrites and not self.pmu.caps.get("topa_multiple_entries")
+        largest = buffers.LARGEST_CONTIGUOUS if in_one_piece else buffers.LARGEST_AUX
+        if max(last or 0, size or 0) > largest:
             raise UsageError(
-                f"a trace buffer holds at most {format_size(buffers.LARGEST_AUX)}",
+                f"on this CPU, that trace buffer holds at most {format_size(largest)}",
                 remedy=f"give {'--last' if last else '--buffer-size'} a smaller size",
             )
         smallest = max(buffers.SMALLEST_AUX, self.sampling.size if self.sampling else 0)

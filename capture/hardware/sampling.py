@@ -14,6 +14,7 @@ from ptcap.capture.host.perf_event import (
     Flag,
     open_event,
 )
+from ptcap.capture.host.pmu import Pmu
 from ptcap.errors import UnavailableError, UsageError
 from ptcap.units import format_size, parse_size
 
@@ -114,3 +115,10 @@ class Sampling(NamedTuple):
         """As perf spells it."""
         rate = f"period={self.period}" if self.period else f"freq={self.frequency}"
         return f"{self.name}/{rate}/{'uk' if kernel else 'u'}"
+
+
+def on_cpu(attr: Attr, cpu: int, pmu: Pmu) -> Attr:
+    """A generic event is the large cores' own, unless its config names the PMU of other cores."""
+    if attr.type != PERF_TYPE_HARDWARE:
+        return attr
+    return attr._replace(config=attr.config | pmu.core_types.get(cpu, 0) << 32)

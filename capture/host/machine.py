@@ -48,9 +48,12 @@ def status(pid: int | str = "self") -> dict[str, str]:
 
 
 def online_cpus() -> list[int]:
-    spans = [span.split("-") for span in read(sysfs("devices/system/cpu/online")).split(",")]
-    if spans == [[""]]:
-        return list(range(os.cpu_count() or 1))
+    return cpu_list(read(sysfs("devices/system/cpu/online"))) or list(range(os.cpu_count() or 1))
+
+
+def cpu_list(text: str) -> list[int]:
+    """The CPUs in a list such as `0-3,8`."""
+    spans = [span.split("-") for span in text.split(",") if span]
     return [number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
 
 

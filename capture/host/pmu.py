@@ -35,6 +35,7 @@ class Pmu:
     max_nonturbo_ratio: int
     tsc_ctc_ratio: tuple[int, int]
     shared_with_guests: bool  # KVM's host-guest mode, in which events must exclude guests
+    core_types: dict[int, int]  # on a hybrid machine, the type of each CPU's own PMU of counters
 
     @classmethod
     def read(cls) -> Pmu:
@@ -54,6 +55,11 @@ class Pmu:
             max_nonturbo_ratio=int(text(home / "max_nonturbo_ratio") or 0),
             tsc_ctc_ratio=(int(numerator or 0), int(denominator or 0)),
             shared_with_guests=text(Path(machine.sysfs(_KVM_MODE))) == "1",
+            core_types={
+                cpu: int(text(core / "type"))
+                for core in home.parent.glob("cpu_*")
+                for cpu in machine.cpu_list(text(core / "cpus"))
+            },
         )
 
     def mask(self, term: str) -> int:

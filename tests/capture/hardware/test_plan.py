@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from ptcap import UnavailableError, UsageError
 from ptcap.capture.hardware.buffers import Demand
 from ptcap.capture.hardware.plan import Plan
-from ptcap.capture.hardware.sampling import Sampling
+from ptcap.capture.hardware.sampling import Sampling, on_cpu
 from ptcap.capture.host.pmu import Pmu
 from ptcap.capture.options import parse_options
 from tests.virtual_pmu.sysfs import build_sysfs
 
 BROADWELL = {"psb_cyc": 0, "mtc": 0, "ip_filtering": 0, "num_address_ranges": 0}
-BROADWELL |= {"mtc_periods": 0, "cycle_thresholds": 0, "psb_periods": 0}
+BROADWELL |= {"mtc_periods": 0, "cycle_thresholds": 0, "psb_periods": 0, "topa_multiple_entries": 0}
 NEWER = {"ptwrite": 1, "power_event_trace": 1, "event_trace": 1, "tnt_disable": 1}
 
 
@@ -31,6 +31,7 @@ def plan(tmp_path, monkeypatch):
     [
         ({}, {}, 0x300E601, "intel_pt//u"),
         (BROADWELL, {}, 0x2401, "intel_pt//u"),
+        (BROADWELL, {"buffer_size": "8M"}, 0x2401, "intel_pt//u"),
         (BROADWELL, {"preset": "timing"}, 0x2401, "intel_pt//u"),
         (BROADWELL, {"preset": "coverage"}, 0x2801, "intel_pt/tsc=0,noretcomp=1/u"),
         ({"mtc_periods": 0x240, "psb_periods": 0x7}, {}, 0x201A601, "intel_pt//u"),
@@ -49,6 +50,7 @@ def test_configs(plan, caps, options, bits, event):
 @pytest.mark.parametrize(
     ("caps", "options", "message"),
     [
+        ({}, {"backend": "quantum"}, "choose auto, perf, direct, software"),
         ({}, {"pt": "colour"}, "no PT term 'colour'; choose from branch, cyc"),
         ({}, {"pt": "cyc=/"}, "is not a PT term"),
         ({}, {"pt": "cyc=2"}, "cyc cannot be 2.*choose 0, 1"),
@@ -63,6 +65,7 @@ def test_configs(plan, caps, options, bits, event):
         ({}, {"last": "31K"}, "at least 32 KiB, or pass --pt psb_period=0"),
         (BROADWELL, {"last": "3K"}, "at least 4 KiB$"),
         ({}, {"last": "2G"}, "at most 1 GiB"),
+        (BROADWELL, {"last": "5M"}, "at most 4 MiB"),
         ({}, {"buffer_size": "4K"}, "give at least 8 KiB"),
         ({}, {"sample": "cycles/size=16K/", "buffer_size": "8K"}, "give at least 16 KiB"),
         ({}, {"sample": "cycles", "pt": "psb_period=3"}, "no place to start"),
@@ -83,6 +86,24 @@ def test_events_to_sample():
     assert Sampling.parse("branch-misses:u").code == (0, 5)
     assert Sampling.parse("r1c2/aux-sample-size=8192/u") == ("r1c2", 0, 1000, 8192)
     assert Sampling.parse("r1c2").code == (4, 0x1C2)
+
+
+def test_each_kind_of_core_samples_with_its_own_counters(tmp_path, monkeypatch):
+    root = build_sysfs(tmp_path / "sys", {})
+    monkeypatch.setenv("SYSFS_PATH", str(root))
+    for name, number, cpus in (("cpu_core", 4, "0-1,4"), ("cpu_atom", 10, "2-3")):
+        core = root / "bus/event_source/devices" / name
+        core.unlink(missing_ok=True)  # a link to this machine's own
+        core.mkdir()
+        (core / "type").write_text(f"{number}\n")
+        (core / "cpus").write_text(f"{cpus}\n")
+
+    def configs(event):
+        attr = Sampling.parse(event).attr(kernel=False)
+        return [on_cpu(attr, cpu, Pmu.read()).config for cpu in (-1, 1, 3, 4)]
+
+    assert configs("branch-misses") == [5, 4 << 32 | 5, 10 << 32 | 5, 4 << 32 | 5]
+    assert configs("page-faults") == [2] * 4
 
 
 @given(
