@@ -74,7 +74,6 @@ def explain_no_trace(job: Job, plan: Plan, failure: Problem | None) -> PtcapErro
         causes.append("it never ran the filtered code (which cannot be found on overlayfs)")
     if job.target.mode != "run":
         causes.append("it was asleep all the time")
-    causes.append("a machine-wide recording such as `perf record -a` holds PT")
     causes.append("a hypervisor is running on a CPU that cannot trace beside one")
     return NoTraceError(
         "the CPU wrote no trace of the target",

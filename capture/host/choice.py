@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from ptcap.capture.host import machine
 from ptcap.capture.host.diagnosis import explain_missing_pmu
-from ptcap.errors import UnavailableError, UsageError
-
-BACKENDS = ("perf", "direct", "software")
+from ptcap.errors import UnavailableError
 
 
 def choose_backend(
@@ -17,10 +15,6 @@ def choose_backend(
     `perf` is the path that the user gave. `region` makes `auto` prefer the direct backend, which
     starts far sooner: it suits regions and repeated runs. Raises UnavailableError.
     """
-    if requested not in ("auto", *BACKENDS):
-        raise UsageError(
-            f"there is no backend {requested!r}", remedy=f"choose auto, {', '.join(BACKENDS)}"
-        )
     if requested == "software":
         return requested, "the software backend was asked for"
     if requested == "auto" and perf:

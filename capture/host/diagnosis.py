@@ -62,7 +62,7 @@ def explain_open_failure(code: int, *, kernel: bool = False, pid: int = 0) -> Un
     if code in (errno.EMFILE, errno.ENFILE):
         return UnavailableError(
             "recording needs descriptors for each thread on each CPU, and there are too few",
-            remedy="raise `ulimit -n`, or record fewer CPUs with --cpu",
+            remedy="raise the hard limit (`ulimit -Hn`, or nofile in limits.conf)",
         )
     if code not in (errno.EACCES, errno.EPERM, errno.ENOSYS):
         return UnavailableError(

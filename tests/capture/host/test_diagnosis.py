@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from ptcap import UnavailableError, UsageError
+from ptcap import UnavailableError
 from ptcap.capture import ptrace
 from ptcap.capture.host import choose_backend, diagnosis, explain_ptrace_denial, locked
 from tests.capture.host.mocks import mock_machine
@@ -59,11 +59,6 @@ def test_naming_a_perf_asks_for_the_perf_backend(machine):
     machine(cpuinfo("AuthenticAMD", ""))
     with pytest.raises(UnavailableError, match="not an Intel CPU"):
         choose_backend("auto", perf="/usr/bin/perf")
-
-
-def test_an_unknown_backend_is_refused():
-    with pytest.raises(UsageError, match="choose auto, perf, direct, software"):
-        choose_backend("quantum")
 
 
 @pytest.mark.parametrize(
