@@ -16,7 +16,7 @@ from tests.decode.tracer import Habits
 from tests.judges import libipt_packets, perf
 from tests.support import corpus, ptcap_command
 
-PERFS_PTWRITE = r"(\d+) +(\d+)\.(\d+): .*payload: (\w+) .* (\w+)\n"
+PERFS_PTWRITE = r"(\d+) +(\d+)\.(\d+): .*payload: (\w+).* (\w+) \[unknown\]"
 LOW_BITS = {1: 16, 2: 32, 3: 48, 4: 48, 6: 64}
 NAMES = {"TraceStop": "stop", "MODE.Exec": "mode", "MODE.TSX": "mode", "bad": "error"}
 
