@@ -53,7 +53,8 @@ size_t skip(const char *records, size_t length, size_t at, const char *wanted)
 static void move_window(struct window *window, uint64_t start)
 {
     uint64_t remain = window->file_end - start;
-    ssize_t size = pread(window->descriptor, window->bytes, remain < WINDOW ? remain : WINDOW, start);
+    size_t wanted = remain < WINDOW ? remain : WINDOW;
+    ssize_t size = pread(window->descriptor, window->bytes, wanted, start);
 
     window->start = start;
     window->size = size < 0 ? 0 : size; /* the caller's own read will meet the error */
@@ -70,21 +71,36 @@ static const char *record_at(const struct window *window, uint64_t at, struct he
     return is_whole(*header, window->size - within) ? window->bytes + within : NULL;
 }
 
-/* The newest group whose record equals this one from byte `from`, but for the word at `except`. */
-static struct group *find_group(struct batch *batch, const char *record, struct header header,
-                                size_t from, size_t except)
+/* The newest group of AUX records that have the flags and the trailer of this one, but its time. */
+static struct group *find_aux(struct batch *batch, const char *record, struct header header,
+                              size_t time_at)
 {
-    size_t after = except + sizeof(uint64_t);
+    size_t from = offsetof(struct aux, flags), after = time_at + sizeof(uint64_t);
 
-    if (except < from || except >= header.size || after > header.size)
-        except = after = header.size;
+    if (time_at < from || time_at >= header.size || after > header.size)
+        time_at = after = header.size;
     for (size_t index = batch->group_count; index--;) {
         struct group *group = &batch->groups[index];
 
         if (!memcmp(&group->header, &header, sizeof header) &&
-            !memcmp(group->head + from, record + from, except - from) &&
+            !memcmp(group->head + from, record + from, time_at - from) &&
             !memcmp(group->head + after, record + after, header.size - after))
             return group;
+    }
+    return NULL;
+}
+
+/* The group of chunks from buffer `idx`, and its first record. */
+static struct group *find_chunks(struct batch *batch, uint32_t idx, struct auxtrace *first)
+{
+    for (size_t index = 0; index < batch->group_count; index++) {
+        struct group *group = &batch->groups[index];
+
+        if (group->header.type == RECORD_AUXTRACE) {
+            memcpy(first, group->head, sizeof *first);
+            if (first->idx == idx)
+                return group;
+        }
     }
     return NULL;
 }
@@ -114,7 +130,7 @@ static bool add_aux(struct batch *batch, const char *record, struct header heade
     if (aux.flags & (AUX_TRUNCATED | AUX_OVERWRITE | AUX_PARTIAL) ||
         aux.offset + aux.size <= aux.offset)
         return false;
-    struct group *group = find_group(batch, record, header, offsetof(struct aux, flags), time_at);
+    struct group *group = find_aux(batch, record, header, time_at);
     /* A group of chunks must be preceded by the same AUX records as it is in the file. */
     if (!group || group->end != aux.offset || group < batch->last_chunks)
         group = new_group(batch, header);
@@ -127,7 +143,7 @@ static bool add_aux(struct batch *batch, const char *record, struct header heade
 static bool add_chunk(struct batch *batch, struct window *window, const char *record,
                       struct header header)
 {
-    struct auxtrace chunk;
+    struct auxtrace chunk, first;
     uint64_t payload = batch->end + sizeof chunk;
 
     if (header.size != sizeof chunk)
@@ -136,8 +152,9 @@ static bool add_chunk(struct batch *batch, struct window *window, const char *re
     if (chunk.size <= MAX_PADDING || chunk.size > window->file_end - payload ||
         chunk.offset + chunk.size < chunk.offset)
         return false;
-    struct group *group = find_group(batch, record, header, offsetof(struct auxtrace, idx), 0);
-    if (group && (chunk.offset > group->end || group->end - chunk.offset > group->zeros))
+    struct group *group = find_chunks(batch, chunk.idx, &first);
+    if (group && (chunk.tid != first.tid || chunk.cpu != first.cpu || chunk.offset > group->end ||
+                  group->end - chunk.offset > group->zeros))
         return false;
 
     move_window(window, payload + chunk.size - MAX_PADDING);

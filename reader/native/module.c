@@ -51,7 +51,8 @@ static PyObject *scan(PyObject *Py_UNUSED(module), PyObject *args)
     const char *wanted;
     Py_ssize_t start, end, table_size, time_at;
 
-    if (!PyArg_ParseTuple(args, "inny#n", &descriptor, &start, &end, &wanted, &table_size, &time_at))
+    if (!PyArg_ParseTuple(args, "inny#n", &descriptor, &start, &end, &wanted, &table_size,
+                          &time_at))
         return NULL;
     if (start < 0 || start > end || table_size != TABLE_SIZE) {
         PyErr_SetString(PyExc_ValueError, "the start or the table is out of range");

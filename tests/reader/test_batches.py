@@ -15,6 +15,7 @@ from tests.reader.builder import (
     USUAL,
     Builder,
     noise,
+    pair,
     record,
     traces,
     words,
@@ -74,6 +75,16 @@ def test_a_file_gives_the_session_that_its_bytes_give(tmp_path, make, seed):
     path = tmp_path / "perf.data"
     path.write_bytes(make(seed))
     assert outcome(path) == outcome(path.read_bytes())
+
+
+def test_a_cpus_chunks_stay_in_order_whichever_thread_they_name(tmp_path):
+    builder, pieces = Builder(), [noise(4096, seed) for seed in range(9)]
+    for n, piece in enumerate(pieces):
+        fields = words(len(piece), n * len(piece), 0) + pair(0, 100 + n % 2) + pair(0, 0)
+        builder.add(record(71, fields) + piece)
+    (tmp_path / "perf.data").write_bytes(builder.file())
+    with ptcap.extract(tmp_path / "perf.data") as session:
+        assert traces(session) == {0: b"".join(pieces)}
 
 
 @pytest.mark.parametrize("per_cpu", [True, False])
