@@ -32,7 +32,7 @@ class Staging:
         try:
             self.path = self._make()
         except OSError as error:
-            self._remove_parents()
+            remove_empty(self._made_parents)
             raise OutputError(
                 f"cannot create {output or 'a temporary directory'}: {error.strerror}",
                 remedy="choose another place with --output",
@@ -53,7 +53,7 @@ class Staging:
             return Path(tempfile.mkdtemp(prefix="ptcap-")).absolute()
         with contextlib.suppress(FileNotFoundError):
             os.lstat(self.output)  # fails now for a name that is too long
-        self._made_parents = list(itertools.takewhile(_absent, self.output.parents))
+        self._made_parents = absent_parents(self.output)
         self.output.parent.mkdir(parents=True, exist_ok=True)
         path = hidden_beside(self.output)
         path.mkdir()
@@ -93,12 +93,18 @@ class Staging:
     def discard(self) -> None:
         """Delete what was staged, unless `commit` has renamed it."""
         remove(self.path)
-        self._remove_parents()
+        remove_empty(self._made_parents)
 
-    def _remove_parents(self) -> None:
-        for parent in self._made_parents:
-            with contextlib.suppress(OSError):
-                parent.rmdir()
+
+def absent_parents(path: Path) -> list[Path]:
+    """The directories that must be made for `path`, innermost first."""
+    return list(itertools.takewhile(_absent, path.parents))
+
+
+def remove_empty(directories: list[Path]) -> None:
+    for directory in directories:
+        with contextlib.suppress(OSError):
+            directory.rmdir()
 
 
 def plain_name(path: str) -> str:

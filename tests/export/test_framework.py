@@ -60,3 +60,26 @@ def test_a_single_file_can_go_to_standard_output(tmp_path):
     lines = ptcap_command("export", "folded", session.path, "-o-", cwd=tmp_path).stdout.splitlines()
     assert sum(int(line.split()[-1]) for line in lines) == sum(map(len, flows.values()))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_export_leaves_no_directories(session, tmp_path):
+    with pytest.raises(ptcap.SessionError, match="--preset coverage"):
+        export("libxdc", session, tmp_path / "new/deeper/out")
+    assert os.listdir(tmp_path) == ["session"]
+
+
+def test_under_sudo_new_directories_belong_to_the_user(session, tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setenv("SUDO_UID", "1234")
+    monkeypatch.setenv("SUDO_GID", "1234")
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(os, "chown", lambda path, *_, **__: given.append(path))
+    export("perf", session, tmp_path / "new/out")
+    assert tmp_path / "new" in given
+    assert tmp_path not in given
+
+
+def test_a_pipe_as_the_output_points_to_standard_output(session, tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(ptcap.OutputError, match="`-o -`"):
+        export("folded", session, tmp_path / "fifo")
