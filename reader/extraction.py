@@ -57,6 +57,10 @@ def extract_into(
                 f"the sysroot {os.fspath(sysroot)} is not a directory",
                 remedy="name a copy of the recording machine's root directory",
             )
+        if archive is not None:
+            from ptcap.reader.archive import check_archive
+
+            check_archive(Path(archive))  # now, since a stream cannot be read again
         with PerfData(source) as data:
             _fill(staging.path, data, sysroot, archive, progress)
     except BaseException as error:

@@ -81,7 +81,7 @@ class PerfData:
         self._files = contextlib.ExitStack()
         self._path: Path | None = None
         self._walk: Walk | None = None
-        self._pipe = False
+        self._pipe = self._closed = False
         self._start, self._end = PIPE_HEADER.size, None  # type: int, int | None
         self._feature_bits = 0
         self._header_bytes = 0
@@ -100,6 +100,7 @@ class PerfData:
 
     def close(self) -> None:
         """Close the files that were opened. Records that were read stay valid."""
+        self._closed = True
         self._files.close()
 
     @property
@@ -109,6 +110,7 @@ class PerfData:
 
     def records(self, *types: int) -> Iterator[Record]:
         """The whole records of the given types, or of all, in file order."""
+        self._require_open()
         for frame in self._frames(types or None):
             if types and frame.type not in types:
                 continue
@@ -118,6 +120,11 @@ class PerfData:
                 if frame.payload.received < frame.payload.size:
                     continue
             yield record
+            self._require_open()
+
+    def _require_open(self) -> None:
+        if self._closed:  # its descriptor may be another file's by now
+            raise UsageError(f"{self.name} is closed", remedy="read its records before closing it")
 
     def _frames(
         self,

@@ -12,7 +12,7 @@ import pytest
 
 import ptcap
 from ptcap.cli import _progress
-from tests.reader.builder import PID, TRUNCATED, Builder, psb_block, traces
+from tests.reader.builder import PID, TRUNCATED, Builder, psb_block, string, traces
 from tests.support import PTCAP, ptcap_command
 
 
@@ -128,3 +128,11 @@ def test_only_a_known_backend_is_called_hardware(lossy):
     manifest = lossy / "session.json"
     manifest.write_text(manifest.read_text().replace('"backend": null', '"backend": "emulator"'))
     assert "hardware" not in ptcap_command("info", lossy).stdout
+
+
+@pytest.mark.parametrize("vendor", [b"ptcap", b"GenuineIntel"])
+def test_an_extracted_software_trace_is_called_one(tmp_path, vendor):
+    builder = Builder().trace(psb_block(1))
+    builder.features[9] = string(vendor + b",6,0,0")
+    text = ptcap_command("info", ptcap.extract(builder.file(), tmp_path / "out").path).stdout
+    assert ("software trace, not Intel PT hardware" in text) == (vendor == b"ptcap")

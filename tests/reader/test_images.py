@@ -1,5 +1,6 @@
 """Only the very file that was mapped is saved."""
 
+import io
 import os
 import shutil
 import struct
@@ -287,3 +288,12 @@ def test_a_full_disk_keeps_what_can_be_read(kib, tmp_path):
     assert session.complete == (kept == trace) == (kib == 15_000) == bool(image(session))
     assert "disk-full" in kinds(session)
     assert not find_damage(session)
+
+
+@pytest.mark.parametrize("name", ["absent", "text"])
+def test_a_wrong_archive_is_refused_before_a_stream_is_used_up(tmp_path, name):
+    (tmp_path / "text").write_text("no tarball")
+    stream = io.BytesIO(Builder().trace(noise(100)).pipe())
+    with pytest.raises(ptcap.FormatError, match="cannot read the archive"):
+        ptcap.extract(stream, archive=tmp_path / name)
+    assert stream.tell() == 0

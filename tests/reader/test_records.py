@@ -239,3 +239,13 @@ def test_the_examples_in_the_manual_run(tmp_path):
     for code, output in examples:
         done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
         assert (done.stdout.decode(), done.stderr) == (output, b"")
+
+
+def test_records_are_not_read_after_closing(tmp_path):
+    (tmp_path / "perf.data").write_bytes(Builder().trace(noise(9000)).trace(noise(9000)).file())
+    with PerfData(tmp_path / "perf.data") as data:
+        begun, fresh = data.records(), data.records()
+        next(begun)
+    for records in (begun, fresh):
+        with pytest.raises(ptcap.UsageError, match="is closed"):
+            next(records)

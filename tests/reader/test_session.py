@@ -13,11 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ptcap
+from ptcap.reader.amend import note_exit
 from ptcap.reader.files import checksum_of, copy_regular
 from ptcap.reader.staging import Staging
 from ptcap.reader.verify import find_damage
 from tests.reader.builder import PID, Builder, traces
-from tests.support import NOBODY
+from tests.support import NOBODY, ROOT
 
 
 @pytest.fixture
@@ -251,3 +252,14 @@ def test_holes_are_summed_and_copied_as_zeros(places, tmp_path):
     copy_regular(tmp_path / "sparse", tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == content
     assert (tmp_path / "copy").stat().st_blocks <= (tmp_path / "sparse").stat().st_blocks
+
+
+def test_noting_an_exit_changes_only_the_target(tmp_path):
+    path = shutil.copytree(ROOT / "tests/fixtures/session-1", tmp_path / "session")
+    before = (path / "session.json").read_text().splitlines()
+    note_exit(path, 9, True)
+    after = (path / "session.json").read_text().splitlines()
+    changed = [old.split('"')[1] for old, new in zip(before, after, strict=True) if old != new]
+    assert changed == ["target", "crc32"]
+    session = ptcap.load(path)
+    assert (session.returncode, session.timed_out, find_damage(session)) == (9, True, [])

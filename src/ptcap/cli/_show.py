@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 LISTED_STREAMS = 8
 LISTED_PROBLEMS = 5  # of each kind
+SOFTWARE_VENDOR = "ptcap"
 SOFTWARE_TIMES = "times in a software trace include the overhead of tracing"
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -66,7 +67,10 @@ def summary_lines(session: Session, *, everything: bool = False) -> list[str]:
 
 def backend_text(session: Session) -> str:
     if session.backend is None:
-        return "none: extracted from a perf.data"
+        generated = session.cpu and session.cpu.vendor == SOFTWARE_VENDOR
+        return "none: extracted from a perf.data" + (
+            " that holds a software trace, not Intel PT hardware" if generated else ""
+        )
     if session.backend in ("perf", "direct"):
         return f"{session.backend}: Intel PT hardware"
     if session.backend != "software":
