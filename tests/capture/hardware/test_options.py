@@ -120,20 +120,31 @@ def test_sample_refusals(rig):
 
 @pytest.mark.parametrize(
     ("option", "value", "problems"),
-    [("--duration", "50ms", set()), ("--max-size", "64K", {"size-limit"})],
+    [("--duration", "250ms", set()), ("--max-size", "64K", {"size-limit"})],
 )
 def test_limits_end_the_recording_and_the_target_runs_on(rig, option, value, problems):
+    rig.prefix = unprivileged()  # or perf counts every context switch on the machine
     pmu = rig.feed(trace := packets(9000), rate=20_000, loop=True)
     ended = rig.directory / "ended"
     target = steps("until", ended, "end", 7)
     with rig.start("--cpu", CPU, "--buffer-size", "64K", option, value, "--", *target) as running:
-        wait_until(lambda: pmu.log("done"))
+        wait_until(lambda: pmu.log("done") or running.poll() is not None)
         ended.touch()
-        assert running.wait() == 7
+        assert running.wait() == 7, running.stderr.read()
     session = ptcap.load(rig.output)
     recorded = streams(session)[CPU]
     assert recorded == (trace * (1 + len(recorded) // len(trace)))[: len(recorded)]
     assert kinds(session) == problems
+
+
+def test_a_limit_that_comes_before_any_trace(rig):
+    pmu, ended = rig.feed(b""), rig.directory / "ended"
+    # Only under --last does the direct backend count its other records.
+    with rig.start("--max-size", 1, "--last", "32K", "--", *steps("until", ended)) as running:
+        wait_until(lambda: pmu.log("done") or running.poll() is not None)
+        ended.touch()
+        assert running.wait() == 125
+        assert b"used up --max-size" in running.stderr.read()
 
 
 def test_perf(rig):
