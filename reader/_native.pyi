@@ -21,5 +21,5 @@ def scan_batch(
     A group is a record, that record's offset, the size of its extents, and those as pairs of u64.
     """
 
-def read_extents(descriptor: int, extents: bytes, skip: int, size: int, /) -> bytes:
-    """`size` bytes of the extents joined, after the first `skip`. Fewer where the file ends."""
+def read_extents(descriptor: int, extents: bytes, skip: int, into: memoryview, /) -> int:
+    """Read the extents joined, less their first `skip` bytes. Return how many bytes were read."""

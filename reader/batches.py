@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ptcap.reader import _native
-from ptcap.reader.files import BLOCK, NewFile
+from ptcap.reader.files import NewFile
 from ptcap.reader.frames import HEADER, Frame
 
 _EXTENT = struct.Struct("<QQ")  # start, size
@@ -29,14 +29,17 @@ class Group(NamedTuple):
         """What the AUX records name; or the chunks in the file, with only the last one padded."""
         return _EXTENT.iter_unpack(self.packed)
 
-    def blocks(self, descriptor: int, output: NewFile) -> Iterator[bytes]:
-        """The chunks' bytes, cut at the blocks of `output`, as aligned writes cost the least."""
+    def blocks(self, descriptor: int, buffer: memoryview, output: NewFile) -> Iterator[memoryview]:
+        """The chunks' bytes, cut where writes to `output` will be aligned.
+
+        Each block replaces the last in `buffer`, since fresh memory costs a fault for each page.
+        """
         done = 0
-        while size := min(BLOCK - output.size % BLOCK, self.size - done):
-            if not (block := _native.read_extents(descriptor, self.packed, done, size)):
-                return
-            done += len(block)
-            yield block
+        while size := _native.read_extents(
+            descriptor, self.packed, done, buffer[: len(buffer) - output.size % len(buffer)]
+        ):
+            done += size
+            yield buffer[:size]
 
 
 class Batch(NamedTuple):

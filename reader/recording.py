@@ -12,6 +12,7 @@ from ptcap.errors import FormatError, NoTraceError
 from ptcap.reader import layout, settings
 from ptcap.reader.attrs import Field, SampleId
 from ptcap.reader.batches import Group, read_batch
+from ptcap.reader.files import BLOCK
 from ptcap.reader.frames import HEADER, Frame, Payload, RecordType
 from ptcap.reader.model import KERNEL_PID, Clock, Mapping
 from ptcap.reader.perfdata import PerfData
@@ -112,6 +113,7 @@ class Recording:
         self._lost: dict[int | None, int] = {}  # by CPU
         self._lost_samples = 0
         self._sampled = False
+        self._buffer = memoryview(bytearray(BLOCK))
 
     def close(self) -> None:
         self._streams.close()
@@ -240,7 +242,7 @@ class Recording:
             else:
                 _, offset, reference, idx, tid, cpu = group.frame.unpack(AUXTRACE)
                 writer = self._streams.writer(owner_of(cpu, tid), idx)
-                blocks = group.blocks(descriptor, writer.file)
+                blocks = group.blocks(descriptor, self._buffer, writer.file)
                 writer.add_whole(CONTINUOUS, offset, reference, blocks, group.size)
         if progress:
             progress(*self.data._progress())

@@ -99,24 +99,17 @@ static PyObject *read_extents(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int descriptor;
     const char *extents;
-    Py_ssize_t length, passed, size, done;
+    Py_ssize_t length, passed, done;
+    Py_buffer into;
 
-    if (!PyArg_ParseTuple(args, "iy#nn", &descriptor, &extents, &length, &passed, &size))
+    if (!PyArg_ParseTuple(args, "iy#nw*", &descriptor, &extents, &length, &passed, &into))
         return NULL;
-    PyObject *block = PyBytes_FromStringAndSize(NULL, size);
-    if (!block)
-        return NULL;
-    char *into = PyBytes_AS_STRING(block);
     Py_BEGIN_ALLOW_THREADS
-    done = gather(descriptor, extents, length / sizeof(struct extent), passed, into, size);
+    done = gather(descriptor, extents, length / sizeof(struct extent), passed, into.buf, into.len);
     Py_END_ALLOW_THREADS
-    if (done < 0) {
-        PyErr_SetFromErrno(PyExc_OSError);
-        Py_CLEAR(block);
-    } else if (done < size) {
-        _PyBytes_Resize(&block, done);
-    }
-    return block;
+    PyObject *result = done < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromSsize_t(done);
+    PyBuffer_Release(&into);
+    return result;
 }
 
 /* Before Python 3.13 each mmap.mmap keeps a descriptor open, and a session can have more streams

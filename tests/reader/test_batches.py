@@ -102,3 +102,12 @@ def test_small_chunks_are_taken_many_at_a_time(tmp_path, per_cpu):
         assert out.complete
     assert steps == sorted(steps)
     assert len(steps) < 50
+
+
+def test_zeros_at_the_edge_of_a_block_are_kept(tmp_path):
+    builder, pieces = Builder(), [noise(3) + bytes(100_000 + n) for n in range(12)]
+    for piece in pieces:
+        builder.trace(piece)
+    (tmp_path / "perf.data").write_bytes(builder.file())
+    with ptcap.extract(tmp_path / "perf.data") as session:
+        assert traces(session) == {0: b"".join(pieces)}
