@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
-from ptcap.decode.symbols import Elf
+from ptcap.decode.symbols.elf import PF_X, Elf
 
 
 class SourceLine(NamedTuple):
@@ -43,7 +43,7 @@ _unless_damaged = contextlib.suppress(Exception)
 
 class LineTable:
     def __init__(self, elf: Elf) -> None:
-        self._code = [(s.vaddr, s.vaddr + s.memsz) for s in elf.segments if s.flags & 1]
+        self._code = [(s.vaddr, s.vaddr + s.memsz) for s in elf.segments if s.flags & PF_X]
         self._parsed: dict[int, list[LineRange]] = {}
         self._dwarf: Any = None
         stream: Any = io.BytesIO(elf.data) if isinstance(elf.data, bytes) else elf.data

@@ -11,14 +11,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ptcap.errors import FormatError
+from ptcap.reader.elf import build_id_of
+from ptcap.reader.source import Source
 
-PT_LOAD, PT_NOTE, PT_GNU_EH_FRAME = 1, 4, 0x6474E550
+ET_EXEC = 2
+PT_LOAD, PT_INTERP, PT_GNU_EH_FRAME = 1, 3, 0x6474E550
 PF_X = 1
-SHT_SYMTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 7, 8, 9, 11
+SHT_SYMTAB, SHT_RELA, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 8, 9, 11
 SHF_EXECINSTR = 4
 STT_NOTYPE, STT_FUNC, STT_GNU_IFUNC = 0, 2, 10
 STB_LOCAL = 0
-NT_GNU_BUILD_ID = 3
 
 
 class Symbol(NamedTuple):
@@ -87,6 +89,12 @@ class Elf:
         rows = self._rows("<III4xIII4x", self._phoff, self._phnum * 32)
         return [ProgramHeader(row[0], row[5], *row[1:5]) for row in rows]
 
+    @property
+    def is_program(self) -> bool:
+        """False for a library, whose `entry` may be any code, and for a static PIE."""
+        is_fixed = int.from_bytes(self.data[16:18], "little") == ET_EXEC
+        return is_fixed or any(header.type == PT_INTERP for header in self.program_headers)
+
     @cached_property
     def segments(self) -> list[ProgramHeader]:
         """The loadable segments, code first, since neighbours can share a page of the file."""
@@ -121,17 +129,7 @@ class Elf:
 
     @cached_property
     def build_id(self) -> str | None:
-        areas = [(s.offset, s.size) for s in self.sections if s.type == SHT_NOTE]
-        areas += [(h.offset, h.filesz) for h in self.program_headers if h.type == PT_NOTE]
-        for offset, size in areas:
-            end = min(offset + size, len(self.data))
-            while offset + 12 <= end:
-                name_size, body_size, kind = struct.unpack_from("<III", self.data, offset)
-                body = offset + 12 + (name_size + 3 & ~3)
-                if kind == NT_GNU_BUILD_ID and self.data[offset + 12 : body] == b"GNU\0":
-                    return self.data[body : min(body + body_size, end)].hex()
-                offset = body + (body_size + 3 & ~3)
-        return None
+        return build_id_of(Source(memoryview(self.data)))
 
     def functions(self) -> list[Symbol]:
         """The functions and code labels that symtab and dynsym define."""
