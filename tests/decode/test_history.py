@@ -5,9 +5,12 @@ import signal
 
 import pytest
 
+import ptcap
 from ptcap import decode
 from ptcap.cli.history import crash_lines
 from tests.decode.programs import counted, marked_line, overflowed, program, record
+from tests.decode.scenes import Scene
+from tests.decode.sessions import PID, TSC
 from tests.support import PROGRAMS, ptcap_command
 
 
@@ -100,3 +103,38 @@ def test_only_the_tail_is_decoded():
     assert (
         "outer frames may be missing" in ptcap_command("history", session.path, "--tail=64K").stdout
     )
+
+
+@pytest.mark.parametrize("flags", [(), ("-static",), ("-s",)])
+def test_a_snapshot_that_reaches_the_entry_point_has_a_whole_stack(flags):
+    session = record(program("crashes.c", *flags), "store", last="1M")
+    assert decode.profile(session).gaps.counts == {"window": 1}
+    assert [t.is_stack_whole for t in decode.history(session, sources=False)] == [True]
+
+
+def two_threads_on_a_cpu(directory, as_snapshot=False):
+    """The second, whose birth is on record, runs after the first."""
+    scene = Scene("a: jmp *%rax; b: syscall")
+    options = {"config": TSC, "per_cpu": True, "switch_mode": 2, "snapshot": as_snapshot}
+    recording = scene.recording(directory, **options)
+    recording.thread(PID + 1, time=5).switch(0, 10, PID, out=False).switch(0, 30, PID, out=True)
+    recording.switch(0, 31, PID + 1, out=False)
+    later = f" raw:{'0282' * 8} tsc:40 fup:a psbend tip:a" * 8
+    packets = scene.packets(f"psb tsc:20 tip_pge:b tip_pgd tsc:40 tip_pge:a{later} tip:b tip_pgd")
+    return recording.trace(packets, cpu=0, announce=not as_snapshot).session()
+
+
+@pytest.mark.parametrize("as_snapshot", [False, True])
+def test_a_window_may_hide_frames_of_any_thread_in_it(tmp_path, as_snapshot):
+    _, second = decode.history(two_threads_on_a_cpu(tmp_path / "s", as_snapshot))
+    assert (second.tid, second.is_stack_whole) == (PID + 1, not as_snapshot)
+
+
+def test_threads_before_the_tail_are_not_denied(tmp_path):
+    session = two_threads_on_a_cpu(tmp_path / "s")
+    assert [thread.tid for thread in decode.history(session, tail=200)] == [PID + 1]
+    assert "are left out" in ptcap_command("history", session.path, "--tail=200").stdout
+    with pytest.raises(ptcap.UsageError, match="is not in the last 200"):
+        decode.history(session, tid=PID, tail=200)
+    with pytest.raises(ptcap.UsageError, match="holds nothing"):
+        decode.history(session, tail=0)

@@ -244,3 +244,9 @@ def test_a_full_cache_changes_nothing(monkeypatch):
     monkeypatch.setattr(regions.cache, "_capacity", 0)
     assert tree_of(decode.profile(counted())) == expected
     assert len(regions.cache._entries) == 1
+
+
+@pytest.mark.parametrize("view", ["instructions", "blocks", "calls", "ptwrites", "history"])
+def test_every_view_refuses_a_thread_that_the_trace_lacks(view):
+    with pytest.raises(ptcap.UsageError, match="no thread 1"):
+        list(getattr(decode, view)(counted(), tid=1))

@@ -11,6 +11,7 @@ import click
 from ptcap import decode
 from ptcap.cli import _decoding, _show
 from ptcap.cli._progress import progress
+from ptcap.decode.recent import leaves_threads_out
 from ptcap.reader.session import Session, load
 from ptcap.text import plural
 from ptcap.units import parse_size
@@ -68,6 +69,8 @@ def command(
     for thread in threads:
         lines += ["", *_thread_lines(thread, LISTED_FRAMES, instructions)]
     lines = lines[1:] or ["no thread ran any traced code"]
+    if tid is None and leaves_threads_out(session, size):
+        lines.append(f"threads that ran only before the last {tail} are left out; see --tail")
     _show.echo_lines(lines + _show.problem_lines(p for p in session.problems if p.is_loss))
 
 

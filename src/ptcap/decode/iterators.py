@@ -18,7 +18,7 @@ from ptcap.decode import x86
 from ptcap.decode.following import Follower, Scene, Slice
 from ptcap.decode.model import Function, Gap
 from ptcap.decode.regions import Region
-from ptcap.decode.schedule import Progress, all_pieces, lazily
+from ptcap.decode.schedule import Progress, all_pieces, lazily, no_such_thread
 from ptcap.decode.stack import Stack
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ def blocks(session: Session, *, tid: int | None = None) -> Iterator[Block | Gap]
 def ptwrites(session: Session, *, tid: int | None = None) -> Iterator[Ptwrite | Gap]:
     """Every value that PTWRITE wrote. They need neither branch tracing nor the code."""
     scene = Scene(session)
-    for part, _, ran, gap in _slices(scene, native.MODE_PTWRITES, tid):
+    for part, _, ran, gap in slices(scene, native.MODE_PTWRITES, tid):
         yield from gap
         for record in part.records():
             kind, detail, address, value, _, _, tsc = record
@@ -147,7 +147,7 @@ def calls(
     events: list[Enter | Leave | Gap] = []
     names: dict[int, Function] = {}
     stacks: dict[int, _Narrator] = {}
-    for part, follower, ran, gap in _slices(scene, native.MODE_CALLS, tid, progress):
+    for part, follower, ran, gap in slices(scene, native.MODE_CALLS, tid, progress):
         if part.tid not in stacks:
             stacks[part.tid] = _Narrator(part.tid, names, events)
         stack = stacks[part.tid]
@@ -223,7 +223,7 @@ def _block_records(
     session: Session, tid: int | None
 ) -> Iterator[tuple[int, int, BlockShape, int | None] | Gap]:
     scene, shape = Scene(session), lru_cache(REMEMBERED_BLOCKS)(shape_of)
-    for part, follower, ran, gap in _slices(scene, native.MODE_BLOCKS, tid):
+    for part, follower, ran, gap in slices(scene, native.MODE_BLOCKS, tid):
         yield from gap
         regions, last_tsc, time = follower.regions, 0, None
         for record in part.records():
@@ -236,7 +236,7 @@ def _block_records(
             yield part.tid, address, shape(regions[graph], offset, detail), time
 
 
-def _slices(
+def slices(
     scene: Scene, mode: int, tid: int | None, progress: Progress | None = None
 ) -> Iterator[tuple[Slice, Follower, int, list[Gap]]]:
     """Each slice, with its thread's instructions before it and any gap just before it."""
@@ -251,3 +251,5 @@ def _slices(
             gap = scene.opening_gap(part, ran[part.tid])
             yield part, follower, ran[part.tid], [gap] if gap else []
             ran[part.tid] += part.instructions
+    if tid is not None and tid not in ran:
+        raise no_such_thread(tid)

@@ -130,3 +130,9 @@ class Gaps:
 def has_hardware_time(session: Session) -> bool:
     """Whether times are the program's own. Those of a software trace include the tracing."""
     return session.backend != "software" and session.config.tsc and session.clock is not None
+
+
+def has_waits(session: Session) -> bool:
+    """Whether a timeline can show waits. In a software trace, a filter hides where they begin."""
+    is_timed = session.config.tsc and session.clock is not None
+    return has_hardware_time(session) or (is_timed and not session.config.filter)

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ptcap.decode import _native as native
 from ptcap.decode.following import Follower, Scene, Slice
 from ptcap.decode.model import Function, Gaps, has_hardware_time
-from ptcap.decode.schedule import Progress, all_pieces, eagerly
+from ptcap.decode.schedule import Progress, all_pieces, eagerly, no_such_thread
 from ptcap.decode.stack import ASSUMED, CALLED, Stack
-from ptcap.errors import UsageError
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -247,7 +246,3 @@ def profile(
     ]
     clock = session.clock if has_hardware_time(session) else None
     return Profile(total.nodes(), names, threads, gaps, clock)
-
-
-def no_such_thread(tid: int) -> UsageError:
-    return UsageError(f"the trace has no thread {tid}", remedy="`ptcap report` lists the threads")

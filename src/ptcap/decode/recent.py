@@ -12,10 +12,12 @@ from ptcap.decode.files import ImageFile, open_image
 from ptcap.decode.following import RECORD, Follower, Scene, Slice
 from ptcap.decode.iterators import shape_of
 from ptcap.decode.model import Function, Gap, Gaps, Image
-from ptcap.decode.profiling import ThreadTree, no_such_thread
+from ptcap.decode.profiling import ThreadTree
 from ptcap.decode.regions import Region
-from ptcap.decode.schedule import Progress, all_pieces, eagerly, lazily
+from ptcap.decode.schedule import Progress, all_pieces, eagerly, lazily, no_such_thread
 from ptcap.decode.stack import HANDLER, RESTORER
+from ptcap.errors import UsageError
+from ptcap.units import format_size
 
 if TYPE_CHECKING:
     from ptcap.decode.dwarf import SourceLine
@@ -74,15 +76,22 @@ class ThreadHistory(NamedTuple):
 
 
 class _Ending(ThreadTree):
-    """A thread's stack so far, and the pieces that it ran in last."""
+    """A thread's stack so far, and the pieces that it ran in last.
 
-    def __init__(self, reach: int) -> None:
+    `began_with_a_call`, `is_late` and `has_hole` go back to when the stack was last cleared.
+    """
+
+    def __init__(self, reach: int, late_runs: set[tuple[int, int]]) -> None:
+        """`late_runs` has each stream and run that begins after trace that was not decoded."""
         super().__init__(native.Tree())
         self.pid = 0
-        self.gaps = Gaps()
         self.pieces: deque[tuple[Piece, int]] = deque()  # each with the instructions before it
         self.began_with_a_call: bool | None = None
+        self.is_late = False  # the outermost frames may be missing
+        self.has_hole = False  # so may some in the middle
         self._reach = reach
+        self._late_runs = late_runs
+        self._runs_met: set[tuple[int, int]] = set()
 
     def entered(self, function: int, called: bool) -> None:
         super().entered(function, called)
@@ -92,12 +101,22 @@ class _Ending(ThreadTree):
     def clear(self) -> None:
         super().clear()
         self.began_with_a_call = None
+        self.is_late = self.has_hole = False
 
     def follow(self, scene: Scene, part: Slice) -> None:
         if not self.pieces or self.pieces[-1][0] != part.piece:
             self.pieces.append((part.piece, self.instructions))
         self.pid = part.pid
-        self.add(scene, part, self.gaps)
+        self.begin(part)
+        # Only a run's first thread is told of the gap before it, but any may have run in that gap.
+        run = part.piece.stream, part.piece.run
+        if run in self._late_runs and run not in self._runs_met:
+            self._runs_met.add(run)
+            self.is_late = True
+            self.has_hole |= bool(self.functions)
+        gaps = Gaps()
+        self.add(scene, part, gaps)
+        self.has_hole |= any(gap.kind not in ("window", "lost") for gap in gaps)
         while len(self.pieces) > 1 and self.instructions - self.pieces[1][1] > self._reach:
             self.pieces.popleft()
 
@@ -117,17 +136,23 @@ def history(
     Only the last `tail` bytes of each stream are decoded, or all for None, so frames that were
     opened before those are missing. `sources` looks up source lines, which takes longer.
     """
+    if tail is not None and tail < 1:
+        raise UsageError(f"a tail of {tail} bytes holds nothing", remedy="give a size, like 64M")
     scene, reach = Scene(session), INSTRUCTIONS_PER_STEP * count
     names: dict[int, Function] = {}
     endings: dict[int, _Ending] = {}
     wanted = all_pieces(session, tid=tid, size=PIECE_SIZE, tail=tail)
+    late_runs = {(piece.stream, piece.run) for piece in wanted if piece.gap}
     mode = native.MODE_PROFILE
     for part in eagerly(scene, mode, wanted, Follower.functions, names.update, None, progress):
         if tid in (None, part.tid) and (part.instructions or part.log):
             if part.tid not in endings:
-                endings[part.tid] = _Ending(reach)
+                endings[part.tid] = _Ending(reach, late_runs)
             endings[part.tid].follow(scene, part)
     if tid is not None and not endings:
+        if leaves_threads_out(session, tail):
+            problem = f"thread {tid} is not in the last {format_size(tail or 0)} of any stream"
+            raise UsageError(problem, remedy="decode more with --tail")
         raise no_such_thread(tid)
 
     last = {piece for ending in endings.values() for piece, _ in ending.pieces} if count else set()
@@ -141,12 +166,17 @@ def history(
         last_steps = [step for _, step in zip(range(count), steps, strict=False)][::-1]
         stack = narrator.stack(ending, names)
         who = ending.pid, thread, called.get(thread), scene.time(ending.tsc)
-        is_whole = (ending.began_with_a_call or thread in born) and not (
-            ending.gaps or session.config.filter
-        )
+        saw_start = not ending.is_late and (ending.began_with_a_call or thread in born)
+        has_bottom = saw_start or (bool(stack) and narrator.is_entry_point(stack[-1].function))
+        is_whole = has_bottom and not ending.has_hole and not session.config.filter
         interrupted = narrator.interrupted(ending)
         histories.append(ThreadHistory(*who, stack, is_whole, last_steps, interrupted))
     return histories
+
+
+def leaves_threads_out(session: Session, tail: int | None) -> bool:
+    """Whether a thread may have run only before the `tail` of the streams that it shared."""
+    return tail is not None and any(s.cpu is not None and s.size > tail for s in session.streams)
 
 
 _Log = deque[tuple[Slice, dict[int, Region]]]
@@ -187,6 +217,13 @@ class _Narrator:
             )
             address, has_run = return_address, kind not in (HANDLER, RESTORER)
         return frames
+
+    def is_entry_point(self, function: Function) -> bool:
+        """Whether a program starts in `function`, which therefore has no caller."""
+        file = self._file(function.image) if function.size else None
+        return bool(
+            file and file.elf.is_program and file.address_of(function.offset) == file.elf.entry
+        )
 
     def interrupted(self, ending: _Ending) -> Step | None:
         if not ending.was_interrupted:
@@ -240,9 +277,12 @@ class _Narrator:
 
     def _place(self, address: int, region: Region, offset: int) -> Place:
         function, offset = region.function_at(offset), region.offset + offset
-        if self._sources and function.image not in self._files:
-            self._files[function.image] = open_image(self._scene.session, function.image)
-        file = self._files.get(function.image)
+        file = self._file(function.image) if self._sources else None
         linked = file.address_of(offset) if file else None
         source = file.line_at(linked) if file and linked is not None else None
         return Place(address, function, offset, source)
+
+    def _file(self, image: Image) -> ImageFile | None:
+        if image not in self._files:
+            self._files[image] = open_image(self._scene.session, image)
+        return self._files[image]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ptcap.decode import pieces
 from ptcap.decode.following import Follower, Returns, Scene, Slice
 from ptcap.decode.pieces import Piece
-from ptcap.errors import SessionError
+from ptcap.errors import SessionError, UsageError
 from ptcap.reader.session import Session
 
 if TYPE_CHECKING:
@@ -51,6 +51,10 @@ def all_pieces(
             own = [piece._replace(tsc=tsc) for piece, tsc in zip(own, latest, strict=True)]
         found += own
     return sorted(found, key=lambda piece: piece.tsc) if _is_per_cpu(session) else found
+
+
+def no_such_thread(tid: int) -> UsageError:
+    return UsageError(f"the trace has no thread {tid}", remedy="`ptcap report` lists the threads")
 
 
 def lazily(scene: Scene, mode: int, wanted: Iterable[Piece]) -> Iterator[tuple[Slice, Follower]]:

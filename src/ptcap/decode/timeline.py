@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
 from ptcap.decode.following import RECORD, Follower, Scene, Slice
-from ptcap.decode.iterators import _slices
-from ptcap.decode.model import Function, Gap, has_hardware_time
+from ptcap.decode.iterators import slices
+from ptcap.decode.model import Function, Gap, has_hardware_time, has_waits
 from ptcap.decode.schedule import Progress, all_pieces
 from ptcap.decode.stack import Stack
 
@@ -64,9 +64,7 @@ class Timeline:
     ) -> None:
         self.start, self.end = start, end
         self.by_time = has_hardware_time(session)
-        # Code that a filter hides gives a software trace no times to tell a wait by.
-        is_timed = session.config.tsc and session.clock is not None
-        self.has_waits = self.by_time or (is_timed and not session.config.filter)
+        self.has_waits = has_waits(session)
         self.scene = Scene(session)
         self.names: dict[int, Function] = {}
         self.callers: dict[tuple[Thread, int], list[int]] = {}
@@ -125,7 +123,7 @@ class _Pass:
     def events(self, progress: Progress | None) -> Iterator[Begin | End | Break]:
         timeline = self.timeline
         tracks: dict[Thread, _Track] = {}
-        for part, follower, ran, gaps in _slices(timeline.scene, native.MODE_CALLS, None, progress):
+        for part, follower, ran, gaps in slices(timeline.scene, native.MODE_CALLS, None, progress):
             thread = part.pid, part.tid
             if thread not in tracks:
                 tracks[thread] = _Track(self, thread)
