@@ -39,6 +39,7 @@ def test_json_has_the_contracts_keys():
 def test_the_table_and_the_tree():
     lines = report("--sort", "calls", "-n", 1).stdout.splitlines()
     assert lines[0].endswith("in 4 threads (software trace, so no times)")
+    assert "`ptcap export perfetto`" in lines[1]
     assert lines[-3].split() == ["CALLS", "OWN", "%", "INCLUSIVE", "%", "FUNCTION", "IMAGE"]
     calls, *_, name, image = lines[-2].split()
     assert (calls, name, image) == (

@@ -13,6 +13,7 @@ import click
 from ptcap import decode
 from ptcap.cli import _decoding, _show
 from ptcap.cli._progress import progress
+from ptcap.decode.model import has_waits
 from ptcap.decode.pool import workers
 from ptcap.errors import OutputError
 from ptcap.reader.session import Session, load
@@ -145,6 +146,8 @@ def _heading(session: Session, profile: Profile) -> list[str]:
         f"{plural(profile.instructions, 'instruction')} in {plural(len(profile.threads), 'thread')}"
     )
     lines = [f"{ran} ({_source(session)})"]
+    if has_waits(session) and not profile.has_time:
+        lines.append("waits in system calls are not counted; `ptcap export perfetto` shows them")
     if len(profile.threads) > 1:
         threads = sorted(profile.threads, key=lambda thread: -thread.instructions)
         rows = [(f"{t.instructions:,}", f"thread {t.tid}", t.name or "") for t in threads]
