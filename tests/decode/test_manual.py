@@ -30,3 +30,8 @@ def test_the_commands(tmp_path):
 
 def test_every_public_function_is_described():
     assert [name for name in decode.__all__ if name.islower() and f"| `{name}(" not in MANUAL] == []
+
+
+def test_every_public_type_is_described():
+    types = [name for name in decode.__all__ if not name.islower()]
+    assert [name for name in types if not re.search(rf"`{name}`|{name}\(", MANUAL)] == []

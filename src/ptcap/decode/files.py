@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class ImageFile:
-    """A session's copy of an image. Addresses here are as it was linked, not as it was mapped."""
+    """A session's copy of an image. Addresses here are as it was linked, not as it was mapped.
+
+    `elf` and `symbols` are for ptcap's own use, and may change.
+    """
 
     def __init__(self, image: Image, path: Path) -> None:
         self.image = image
