@@ -149,7 +149,7 @@ def test_a_set_uid_program_ends_the_recording_and_runs_on(rig):
     target = pmu.until_fed(CPU, then=f"exec {program} ask '' end 7")
     with rig.start("--cpu", CPU, "--", *target) as running:
         running.stdout.readline()
-        wait_until(lambda: pmu.log("done"))
+        wait_until(rig.output.exists)
         running.communicate(b"\n")
     session = ptcap.load(rig.output)
     assert (running.returncode, kinds(session)) == (7, {"unfinished"})
