@@ -7,14 +7,18 @@ import shutil
 import struct
 import tempfile
 import zlib
+from array import array
 from pathlib import Path
 
 import ptcap
 from ptcap import decode
 from ptcap.decode import _native as native
 from ptcap.decode import covering, dwarf, iterators, profiling, recent, scanning  # noqa: F401
+from ptcap.decode.following import RECORD
 from ptcap.decode.regions import Names, Region
+from ptcap.decode.stack import Stack
 from ptcap.decode.symbols import Elf, Symbol, SymbolTable, demangle
+from ptcap.decode.timeline import ENDLESS, LENGTHS, Begin, End, Timeline
 from tests.decode.machine import Machine
 from tests.decode.sessions import Recording
 from tests.decode.tracer import Habits
@@ -97,19 +101,43 @@ def _follow(settings, code, trace):
     for mode in MODES:
         clock = 0, settings >> 4, 168, settings >> 6, 20
         flow = native.Flow(trace, host, mode, len(trace), errata, True, clock, 0, (BASE,))
-        until = total = 0
+        until, taken = 0, []
         while (stop := flow.run(until)) != native.STOP_END:
             if stop == native.STOP_CONTEXT:
                 until = min(flow.now + 5000, 2**64 - 1)
                 flow.leave_thread() if until & 1 else flow.forget(BASE, BASE)
-            total += flow.take()[2]
-        totals.add(total + flow.take()[2])
+            taken.append(flow.take())
+        logs, _, instructions = zip(*taken, flow.take(), strict=True)
+        totals.add(sum(instructions))
         flow.take_coverage()
+        if mode == native.MODE_CALLS:
+            _sift(settings, logs)
     assert len(totals) == 1
     counts = memoryview(native.count_packets(trace, errata)[0]).cast("Q")
     assert sum(counts[1::2]) == len(trace)
     assert sum(counts[::2]) == len(list(native.Packets(trace, errata)))
     native.find_cut(trace, errata, True)
+
+
+def _sift(settings, logs):
+    """Whichever calls the sieve drops, the rest leave the same stack."""
+    whole, sifted = Stack(), Stack()
+    limits, counts = array("Q", LENGTHS), array("Q", bytes(8 * len(LENGTHS)))
+    least = (0, 5, 500, ENDLESS)[settings >> 1 & 3]
+    rules = settings & 1, least, least, (20, 200) if settings & 8 else (0, ENDLESS)
+    for log in logs:
+        _apply(whole, log)
+        while log:
+            running = sifted.functions[-1] if sifted.functions else 0
+            kept, taken = native.sift_calls(log, running, *rules, limits, counts)
+            _apply(sifted, kept)
+            log = log[taken:]
+        assert (sifted.functions, sifted.returns) == (whole.functions, whole.returns)
+
+
+def _apply(stack, log):
+    for record in RECORD.iter_unpack(log):
+        stack.transfer(*record[:5])
 
 
 @functools.cache
@@ -132,3 +160,5 @@ def _decode_session(code, trace):
     assert_views_agree(session)
     decode.history(session)
     list(decode.ptwrites(session))
+    events = [type(event) for event in Timeline(session).events(least=len(trace), depth=8)]
+    assert events.count(Begin) == events.count(End)
