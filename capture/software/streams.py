@@ -16,7 +16,8 @@ class _Stream:
     def __init__(self, idx: int, tid: int) -> None:
         self.idx = idx
         self.tid = tid
-        self.offset = 0
+        self.offset = 0  # of the next bytes to be written, among the `total` encoded
+        self.total = 0
         self.encoder: bytearray | None = None
         self.ring: deque[bytes] = deque()
         self.ring_size = 0
@@ -42,6 +43,7 @@ class Streams:
         if stream.encoder is None:
             stream.encoder = _native.new_encoder(*self._settings)
         packets = _native.encode(stream.encoder, self.paths, entries, ranges)
+        stream.total += len(packets)
         if self._last is None:
             if packets:
                 self._file.write(writer.aux(writer.SampleId(pid, tid), stream.offset, len(packets)))
@@ -67,6 +69,7 @@ class Streams:
             newest = b"".join(stream.ring)[-self._last :]
             stream.ring, stream.ring_size, stream.encoder = deque(), 0, None
             if (start := newest.find(_PSB)) >= 0:
+                stream.offset = stream.total - (len(newest) - start)
                 self._write(stream, newest[start:])
 
     def _write(self, stream: _Stream, packets: bytes) -> None:
