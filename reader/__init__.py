@@ -6,8 +6,9 @@ iterates the records of any recording, with or without Intel PT.
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
+
+from ptcap import lazy
 
 _NAMES = {
     "attrs": "Attr Sample SampleId",
@@ -24,8 +25,6 @@ _NAMES = {
     "spaces": "MappingChange",
     "tasks": "ContextSwitch TaskEvent Thread",
 }
-# Each is imported on first use, so that opening a session does not pay for reading perf.data.
-_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 if TYPE_CHECKING:
     from ptcap.reader.attrs import Attr as Attr
@@ -72,12 +71,4 @@ if TYPE_CHECKING:
     from ptcap.reader.tasks import TaskEvent as TaskEvent
     from ptcap.reader.tasks import Thread as Thread
 else:
-    __all__ = sorted(_HOMES)
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return __all__
+    lazy.export(__name__, _NAMES)

@@ -1,6 +1,7 @@
 """Where a snapshot or a sample stops repeating the one before it.
 
-The rule is that of perf's intel_pt_find_overlap, so that both decode the same bytes.
+The rule is that of perf's intel_pt_find_overlap, so that both decode the same bytes, except that
+perf drops the start of a snapshot that adjoins the last one.
 """
 
 from __future__ import annotations
@@ -42,10 +43,15 @@ class Overlaps:
         self._old_tsc: tuple[int, int] | None = None
         self._allowance = 0
 
-    def find_new(self, window: range) -> tuple[int, bool]:
-        """Where its new bytes start, and whether they follow on from those before."""
+    def find_new(self, window: range, *, adjoins: bool) -> tuple[int, bool]:
+        """Where its new bytes start, and whether they follow on from those before.
+
+        Until its ring wraps, perf writes only what is new, and the window `adjoins` the last.
+        """
         start, continues = window.start, False
-        if self._old:
+        if adjoins and self._old.stop == window.start:
+            continues, window = True, range(self._old.start, window.stop)
+        elif self._old:
             new = range(next(self._psbs(window), window.stop), window.stop)
             self._allowance = MAX_COMPARISONS * len(new)
             start, continues = self._by_time(new) if self._have_tsc else self._by_content(new)

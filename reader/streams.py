@@ -243,9 +243,14 @@ class StreamWriter:
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as trace,
         ):
             overlaps, released = Overlaps(trace, facts.have_tsc), 0
+            next_offsets = range(0)  # in the AUX stream, allowing for padding
             for run, size in spans:
-                window = range(run.offset, run.offset + size)
-                new, joins = overlaps.find_new(window) if facts.overlaps else (run.offset, False)
+                window, new, joins = range(run.offset, run.offset + size), run.offset, False
+                if facts.overlaps:
+                    adjoins = run.kind != SAMPLE and run.aux_offset in next_offsets
+                    new, joins = overlaps.find_new(window, adjoins=adjoins)
+                aux_end = run.aux_offset + size if run.kind != SAMPLE else 0
+                next_offsets = range(max(1, aux_end - MAX_PADDING), aux_end + 1)
                 if size:
                     self.segments.append(
                         Segment(run.offset, size, run.kind, run.reference, new, joins)

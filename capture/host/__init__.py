@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ptcap import lazy
 from ptcap.capture.host.choice import choose_backend
 from ptcap.capture.host.diagnosis import explain_ptrace_denial
 
@@ -12,11 +13,4 @@ __all__ = ["Capabilities", "Check", "capabilities", "choose_backend", "explain_p
 if TYPE_CHECKING:
     from ptcap.capture.host.survey import Capabilities, Check, capabilities
 else:
-
-    def __getattr__(name: str) -> object:
-        # Every recording chooses a backend; few need the probes that the survey imports.
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ptcap.capture.host import survey
-
-        return getattr(survey, name)
+    lazy.export(__name__, {"survey": "Capabilities Check capabilities"})

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import struct
+import tempfile
 
 from ptcap.errors import PtcapError
 from ptcap.reader import overlap, spaces, verify  # noqa: F401 (imported now, to be instrumented)
@@ -30,7 +31,11 @@ def seeds():
         return builder
 
     first, second = psb_block(1, 43), psb_block(2, 40)
+    chunked = Builder()
+    for number in range(12):
+        chunked.trace(first[number:] + bytes(number % 3), queue=number % 2)
     for builder in (
+        chunked,
         Builder().trace(first, flags=1).trace(second, flags=4).trace(b"\1\0", queue=1),
         Builder(per_cpu=False, snapshot=True).auxtrace(first, 0).auxtrace(first + second, 0),
         Builder(config=0).sampled().sample(second, 9).sample(second * 2, 5),
@@ -51,8 +56,12 @@ def run(data):
         list(recording.records())
         features = recording.features
         _ = features.build_ids, features.event_names, features.pmu_names, features.command_line
-    from_buffer, from_stream = _extract(data), _extract(io.BytesIO(data))
-    assert from_buffer is None or from_stream is None or from_buffer == from_stream
+    with tempfile.NamedTemporaryFile() as file:  # only a file's chunks are joined in C
+        file.write(data)
+        file.flush()
+        results = [_extract(source) for source in (data, io.BytesIO(data), file.name)]
+    found = [streams for streams in results if streams is not None]
+    assert all(streams == found[0] for streams in found)
 
 
 def _extract(source):

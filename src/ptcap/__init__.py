@@ -7,9 +7,9 @@ for stream in session.streams:
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
 
+from ptcap import lazy
 from ptcap.errors import (
     FormatError,
     LaunchError,
@@ -24,23 +24,12 @@ from ptcap.errors import (
 
 __version__ = "0.1.0"
 
-# Everything else is imported on first use, so that a command pays only for what it needs.
-_HOMES = {
-    "Mapping": "ptcap.reader",
-    "Problem": "ptcap.reader",
-    "Segment": "ptcap.reader",
-    "Session": "ptcap.reader",
-    "Stream": "ptcap.reader",
-    "extract": "ptcap.reader",
-    "load": "ptcap.reader",
-    "Capabilities": "ptcap.capture.host",
-    "capabilities": "ptcap.capture.host",
-    "LiveRecording": "ptcap.capture.request",
-    "Recorder": "ptcap.recorder",
-    "attach": "ptcap.recorder",
-    "run": "ptcap.recorder",
-    "Tracer": "ptcap.region",
-    "trace": "ptcap.region",
+_NAMES = {
+    "capture.host": "Capabilities capabilities",
+    "capture.request": "LiveRecording",
+    "reader": "Mapping Problem Segment Session Stream extract load",
+    "recorder": "Recorder attach run",
+    "region": "Tracer trace",
 }
 
 __all__ = [
@@ -77,11 +66,4 @@ if TYPE_CHECKING:
     from ptcap.recorder import Recorder, attach, run
     from ptcap.region import Tracer, trace
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'ptcap' has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
-
-    def __dir__() -> list[str]:
-        return __all__
+    lazy.export(__name__, _NAMES)

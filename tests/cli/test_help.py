@@ -41,7 +41,7 @@ def test_help_imports_no_command():
     argv = [sys.executable, "-X", "importtime", "-m", "ptcap", "--help"]
     imports = subprocess.run(argv, capture_output=True, text=True, check=True).stderr.split()
     ours = {name for name in imports if name.startswith("ptcap")}
-    assert ours == {"ptcap", "ptcap.cli", "ptcap.errors", "ptcap.text"}
+    assert ours == {"ptcap", "ptcap.cli", "ptcap.errors", "ptcap.lazy", "ptcap.text"}
 
 
 def test_bad_usage():

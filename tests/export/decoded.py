@@ -13,7 +13,7 @@ import pytest
 
 import ptcap
 from ptcap.reader import writer
-from tests.decode import test_per_cpu
+from tests.decode.per_cpu import original, replay
 from tests.decode.sessions import BRANCH, PID, TSC, Recording
 from tests.decode.tracer import Tracer
 from tests.support import build, ptcap_command
@@ -52,8 +52,8 @@ def record(source, flags, *arguments, name=None, **options):
 @cache
 def per_cpu():
     """Threads that migrate between two CPUs, with times as hardware gives them."""
-    session = test_per_cpu.replay(_home() / "session", 1, True)
-    return Run(session, json.loads(test_per_cpu.original()[0].stdout))
+    session = replay(_home() / "session", 1, True)
+    return Run(session, json.loads(original()[0].stdout))
 
 
 def snapshot():

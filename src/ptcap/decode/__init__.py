@@ -12,8 +12,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
+
+from ptcap import lazy
 
 _NAMES = {
     "covering": "Coverage Edge Span coverage",
@@ -26,8 +27,6 @@ _NAMES = {
     "recent": "Frame Place Step ThreadHistory history",
     "scanning": "Packet PacketCount packet_counts packets",
 }
-# Each is imported on first use, since capture needs only the symbols.
-_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 if TYPE_CHECKING:
     from ptcap.decode.covering import Coverage as Coverage
@@ -68,12 +67,4 @@ if TYPE_CHECKING:
     from ptcap.decode.scanning import packet_counts as packet_counts
     from ptcap.decode.scanning import packets as packets
 else:
-    __all__ = sorted(_HOMES)
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return __all__
+    lazy.export(__name__, _NAMES)
