@@ -8,13 +8,16 @@ machine, and each figure is a median.
 """
 
 import os
+import random
 import statistics
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
 PTCAP = Path(sys.executable).with_name("ptcap")
+PYTHON = "/usr/bin/python3" if Path("/usr/bin/python3").exists() else sys.executable
 
 # A child starts with the peak memory of its parent, so a small parent is put in between.
 _PEAK = """
@@ -23,6 +26,16 @@ if status := os.spawnvp(os.P_WAIT, sys.argv[1], sys.argv[1:]):
     sys.exit(status)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
+
+
+def text(size):
+    """Source code, which compresses as real text does."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    data = b"".join(path.read_bytes() for path in files)
+    while len(data) < size:
+        lines = data.splitlines(keepends=True)
+        data += b"".join(random.Random(len(data)).sample(lines, len(lines)))
+    return data[:size]
 
 
 def format_time(seconds):

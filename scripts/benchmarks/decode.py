@@ -1,17 +1,11 @@
 """Decoding."""
 
-import random
 import subprocess
-import sys
-import sysconfig
-from pathlib import Path
 
 import ptcap
 from ptcap import decode
-from scripts.benchmarks import PTCAP, format_time, verdict
+from scripts.benchmarks import PTCAP, PYTHON, format_time, text, verdict
 from tests.judges import libipt
-
-PYTHON = "/usr/bin/python3" if Path("/usr/bin/python3").exists() else sys.executable
 
 
 def run(bench):
@@ -40,11 +34,7 @@ def run(bench):
 
 
 def _gzip(scratch, size):
-    """A trace of gzip at work on lines of Python's standard library, in a seeded order."""
-    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    lines = [line for source in sources for line in source.read_bytes().splitlines(True)]
-    text = b"".join(random.Random(0).choices(lines, k=size // 20))[:size]
-    options = {"backend": "software", "input": text, "stdout": subprocess.DEVNULL}
+    options = {"backend": "software", "input": text(size), "stdout": subprocess.DEVNULL}
     return ptcap.run(["gzip"], output=scratch / f"gzip-{size}", **options)
 
 

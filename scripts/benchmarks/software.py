@@ -3,25 +3,9 @@
 `valgrind --tool=none` and qemu-user record nothing.
 """
 
-import random
 import shutil
-import sys
-import sysconfig
-from pathlib import Path
 
-from scripts.benchmarks import PTCAP, format_time, verdict
-
-PYTHON = "/usr/bin/python3" if Path("/usr/bin/python3").exists() else sys.executable
-
-
-def text(size):
-    """Source code, which compresses as real text does."""
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    data = b"".join(path.read_bytes() for path in files)
-    while len(data) < size:
-        lines = data.splitlines(keepends=True)
-        data += b"".join(random.Random(len(data)).sample(lines, len(lines)))
-    return data[:size]
+from scripts.benchmarks import PTCAP, PYTHON, format_time, text, verdict
 
 
 def run(bench):
