@@ -143,7 +143,12 @@ class Recording:
         if self._aux_info:
             self.config = settings.pt_config(self._aux_info.priv, data.attrs)
         # The software backend empties its ring at each snapshot, so equal bytes are no repeat.
-        facts = Facts(self.config.tsc, bool(data.cut), overlaps=self._backend != "software")
+        facts = Facts(
+            self.config.tsc,
+            bool(data.cut),
+            overlaps=self._backend != "software",
+            true_offsets=self._backend == "perf" and not self._sampled,
+        )
         self.streams, self.problems = self._streams.finish(facts)
         if not self.streams:
             raise self._no_trace()

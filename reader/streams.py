@@ -58,6 +58,7 @@ class Facts(NamedTuple):
     have_tsc: bool
     cut: bool
     overlaps: bool  # whether a snapshot can repeat the one before
+    true_offsets: bool  # whether snapshots' offsets are known to be places in their ring
 
 
 class Ledger:
@@ -247,10 +248,10 @@ class StreamWriter:
             for run, size in spans:
                 window, new, joins = range(run.offset, run.offset + size), run.offset, False
                 if facts.overlaps:
-                    adjoins = run.kind != SAMPLE and run.aux_offset in next_offsets
+                    adjoins = facts.true_offsets and run.aux_offset in next_offsets
                     new, joins = overlaps.find_new(window, adjoins=adjoins)
-                aux_end = run.aux_offset + size if run.kind != SAMPLE else 0
-                next_offsets = range(max(1, aux_end - MAX_PADDING), aux_end + 1)
+                aux_end = run.aux_offset + size
+                next_offsets = range(aux_end - MAX_PADDING, aux_end + 1)
                 if size:
                     self.segments.append(
                         Segment(run.offset, size, run.kind, run.reference, new, joins)

@@ -90,7 +90,10 @@ class Recording:
         return self
 
     def snapshot(self, data, **options):
-        return self.trace(data, announce=False, **options)
+        """As from a ring that has wrapped, whose offsets say nothing of what is new."""
+        self.trace(data, announce=False, **options)
+        self._queues = {owner: (index, 0) for owner, (index, _) in self._queues.items()}
+        return self
 
     def session(self):
         features = writer.host_features(f"GenuineIntel,6,{self._model},1")

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptcap
+from ptcap.reader.build import Origin, build_session
 from ptcap.reader.verify import find_damage
 from tests.reader.builder import (
     PARTIAL,
@@ -210,10 +211,12 @@ class TestOverlap:
         assert (second.kind, second.new_offset, second.continues) == ("snapshot", 950, False)
         assert stream.data[950:966] == PSB
 
-    def test_a_window_that_adjoins_the_last_is_all_new(self, config):
+    def test_our_own_window_that_adjoins_the_last_is_all_new(self, config, tmp_path):
         builder = Builder(snapshot=True, config=config).auxtrace(self.TRACE[:830], 0)
         builder.auxtrace(self.TRACE[830:950], 830).auxtrace(self.TRACE[950:1400], 950)
-        segments = ptcap.extract(builder.file()).streams[0].segments
+        (tmp_path / "perf.data").write_bytes(builder.file())
+        build_session(tmp_path, Origin(backend="perf"))
+        segments = ptcap.load(tmp_path).streams[0].segments
         assert [(s.new_offset - s.offset, s.continues) for s in segments[1:]] == [(0, True)] * 2
 
     def test_a_repeat_and_a_window_without_a_psb_have_nothing_new(self, config):
