@@ -1,10 +1,15 @@
 """The `ptcap` command, which `python -m ptcap` runs too."""
 
+import gc
 import sys
 from typing import NoReturn
 
+# More than the imports make. Searching those for garbage would slow every command.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 
 def main() -> NoReturn:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         if sys.argv[1:2] in (["run"], ["attach"]):
             # The supervisor takes as long to start as the command line, so they start together.
@@ -17,6 +22,8 @@ def main() -> NoReturn:
         cli.main()
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # or Python would search everything once more as it exits
 
 
 if __name__ == "__main__":
