@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from ptcap.errors import LaunchError
 
-_SIGNALS = frozenset(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
+_SIGNALS = frozenset(range(1, 65)) - {signal.SIGKILL, signal.SIGSTOP}
+_RT_SIGACTION = 13
 
 
 class Command(NamedTuple):
@@ -84,7 +85,9 @@ def _become(command: Command, channel: int) -> NoReturn:
         os.umask(command.umask)
         resource.setrlimit(resource.RLIMIT_NOFILE, command.open_file_limit)
         for number in _SIGNALS:
-            _libc().signal(number, number in command.ignored_signals)  # SIG_IGN is 1, SIG_DFL 0
+            # SIG_IGN is 1 and SIG_DFL 0. glibc's wrapper would refuse its own two signals.
+            action = bytes([number in command.ignored_signals]) + bytes(31)
+            _libc().syscall(_RT_SIGACTION, number, action, None, 8)
         if command.process_group:
             os.setpgid(0, command.process_group)
         _set_mask(command.blocked_signals)
@@ -100,9 +103,7 @@ def _libc() -> Any:
     """The signal module makes an enum of each number that it returns, which costs a launch 2 ms."""
     import ctypes
 
-    libc = ctypes.CDLL(None)
-    libc.signal.argtypes = (ctypes.c_int, ctypes.c_void_p)
-    return libc
+    return ctypes.CDLL(None)
 
 
 def _set_mask(blocked: Iterable[int]) -> None:

@@ -94,9 +94,14 @@ def test_awkward_names_stay_text():
 )
 def test_the_target_inherits_what_it_would_without_us(probe):
     script = f"trap '' HUP CHLD; umask 027; ulimit -Sn 200; exec \"$@\" {probe} <&- 7</dev/null"
+    # close_fds=False makes it a posix_spawn, whose child ignores glibc's own two signals.
     native, traced = (
         subprocess.run(
-            ["/bin/bash", "-c", script, "-", *prefix], env={}, capture_output=True, check=True
+            ["/bin/bash", "-c", script, "-", *prefix],
+            env={},
+            close_fds=False,
+            capture_output=True,
+            check=True,
         )
         for prefix in ([], RUN)
     )
