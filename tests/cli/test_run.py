@@ -93,7 +93,8 @@ def test_awkward_names_stay_text():
     ],
 )
 def test_the_target_inherits_what_it_would_without_us(probe):
-    script = f"trap '' HUP CHLD; umask 027; ulimit -Sn 200; exec \"$@\" {probe} <&- 7</dev/null"
+    above_the_limit = "exec 300</dev/null; ulimit -Sn 200"
+    script = f"trap '' HUP CHLD; umask 027; {above_the_limit}; exec \"$@\" {probe} <&- 7</dev/null"
     # close_fds=False makes it a posix_spawn, whose child ignores glibc's own two signals.
     native, traced = (
         subprocess.run(

@@ -48,7 +48,10 @@ def command(argv: tuple[str, ...], **given: Any) -> int:
         """Whoever is at the other end of the target's pipes must see it close them."""
         with open(os.devnull, "r+b") as nothing:
             for descriptor in descriptors.keys() - ({1, 2} if request.dry_run else {2}):
-                os.dup2(nothing.fileno(), descriptor)
+                if descriptor > 2:
+                    os.close(descriptor)
+                else:
+                    os.dup2(nothing.fileno(), descriptor)
 
     try:
         with listening(ENDING | {signal.SIGUSR1, signal.SIGUSR2}, relay):
