@@ -1,1 +1,1 @@
-"""Recording: host probing, the lifetime of the target, and the backends."""
+"""Recording: the options, what a backend must do, and the rooms that do it."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Protocol
 
 from ptcap.capture.options import Mode, Options
-from ptcap.capture.target import Target
-from ptcap.reader.origin import Origin
+from ptcap.capture.target.process import Target
+from ptcap.reader.build.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,11 @@ class Backend(Protocol):
 def load_backend(name: str) -> Backend:
     """Import the backend of that name."""
     if name == "perf":
-        from ptcap.capture.hardware.perf import PerfBackend
+        from ptcap.capture.hardware.perf.backend import PerfBackend
 
         return PerfBackend()
     if name == "direct":
-        from ptcap.capture.hardware.direct import DirectBackend
+        from ptcap.capture.hardware.direct.backend import DirectBackend
 
         return DirectBackend()
     from ptcap.capture.software.backend import SoftwareBackend

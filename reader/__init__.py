@@ -11,64 +11,64 @@ from typing import TYPE_CHECKING
 from ptcap import lazy
 
 _NAMES = {
-    "attrs": "Attr Sample SampleId",
-    "auxtraces": "extract_pt_auxtraces extract_pt_auxtraces_and_mmap_data",
-    "extraction": "extract",
-    "features": "Features",
-    "frames": "RecordType",
-    "model": "Clock Cpu Mapping PtConfig Segment Target",
-    "perfdata": "PerfData",
-    "problems": "Problem",
-    "records": "Aux Auxtrace AuxtraceInfo BuildId Comm Exit Fork IdEntry IdIndex ItraceStart Lost "
-    "LostSamples Mmap Mmap2 Record Switch TimeConv Unparsed",
-    "session": "Session Stream load",
-    "spaces": "MappingChange",
-    "tasks": "ContextSwitch TaskEvent Thread",
+    "reader.perfdata.attrs": "Attr Sample SampleId",
+    "reader.perfdata.auxtraces": "extract_pt_auxtraces extract_pt_auxtraces_and_mmap_data",
+    "reader.build.from_perf_data": "extract",
+    "reader.perfdata.features": "Features",
+    "reader.perfdata.framing": "RecordType",
+    "reader.model": "Clock Cpu Mapping PtConfig Segment Target",
+    "reader.perfdata.file": "PerfData",
+    "reader.problems": "Problem",
+    "reader.perfdata.records": "Aux Auxtrace AuxtraceInfo BuildId Comm Exit Fork IdEntry "
+    "IdIndex ItraceStart Lost LostSamples Mmap Mmap2 Record Switch TimeConv Unparsed",
+    "reader.session.directory": "Session Stream load",
+    "reader.session.address_spaces": "MappingChange",
+    "reader.session.tasks": "ContextSwitch TaskEvent Thread",
 }
 
 if TYPE_CHECKING:
-    from ptcap.reader.attrs import Attr as Attr
-    from ptcap.reader.attrs import Sample as Sample
-    from ptcap.reader.attrs import SampleId as SampleId
-    from ptcap.reader.auxtraces import extract_pt_auxtraces as extract_pt_auxtraces
-    from ptcap.reader.auxtraces import (
-        extract_pt_auxtraces_and_mmap_data as extract_pt_auxtraces_and_mmap_data,
-    )
-    from ptcap.reader.extraction import extract as extract
-    from ptcap.reader.features import Features as Features
-    from ptcap.reader.frames import RecordType as RecordType
+    from ptcap.reader.build.from_perf_data import extract as extract
     from ptcap.reader.model import Clock as Clock
     from ptcap.reader.model import Cpu as Cpu
     from ptcap.reader.model import Mapping as Mapping
     from ptcap.reader.model import PtConfig as PtConfig
     from ptcap.reader.model import Segment as Segment
     from ptcap.reader.model import Target as Target
-    from ptcap.reader.perfdata import PerfData as PerfData
+    from ptcap.reader.perfdata.attrs import Attr as Attr
+    from ptcap.reader.perfdata.attrs import Sample as Sample
+    from ptcap.reader.perfdata.attrs import SampleId as SampleId
+    from ptcap.reader.perfdata.auxtraces import extract_pt_auxtraces as extract_pt_auxtraces
+    from ptcap.reader.perfdata.auxtraces import (
+        extract_pt_auxtraces_and_mmap_data as extract_pt_auxtraces_and_mmap_data,
+    )
+    from ptcap.reader.perfdata.features import Features as Features
+    from ptcap.reader.perfdata.file import PerfData as PerfData
+    from ptcap.reader.perfdata.framing import RecordType as RecordType
+    from ptcap.reader.perfdata.records import Aux as Aux
+    from ptcap.reader.perfdata.records import Auxtrace as Auxtrace
+    from ptcap.reader.perfdata.records import AuxtraceInfo as AuxtraceInfo
+    from ptcap.reader.perfdata.records import BuildId as BuildId
+    from ptcap.reader.perfdata.records import Comm as Comm
+    from ptcap.reader.perfdata.records import Exit as Exit
+    from ptcap.reader.perfdata.records import Fork as Fork
+    from ptcap.reader.perfdata.records import IdEntry as IdEntry
+    from ptcap.reader.perfdata.records import IdIndex as IdIndex
+    from ptcap.reader.perfdata.records import ItraceStart as ItraceStart
+    from ptcap.reader.perfdata.records import Lost as Lost
+    from ptcap.reader.perfdata.records import LostSamples as LostSamples
+    from ptcap.reader.perfdata.records import Mmap as Mmap
+    from ptcap.reader.perfdata.records import Mmap2 as Mmap2
+    from ptcap.reader.perfdata.records import Record as Record
+    from ptcap.reader.perfdata.records import Switch as Switch
+    from ptcap.reader.perfdata.records import TimeConv as TimeConv
+    from ptcap.reader.perfdata.records import Unparsed as Unparsed
     from ptcap.reader.problems import Problem as Problem
-    from ptcap.reader.records import Aux as Aux
-    from ptcap.reader.records import Auxtrace as Auxtrace
-    from ptcap.reader.records import AuxtraceInfo as AuxtraceInfo
-    from ptcap.reader.records import BuildId as BuildId
-    from ptcap.reader.records import Comm as Comm
-    from ptcap.reader.records import Exit as Exit
-    from ptcap.reader.records import Fork as Fork
-    from ptcap.reader.records import IdEntry as IdEntry
-    from ptcap.reader.records import IdIndex as IdIndex
-    from ptcap.reader.records import ItraceStart as ItraceStart
-    from ptcap.reader.records import Lost as Lost
-    from ptcap.reader.records import LostSamples as LostSamples
-    from ptcap.reader.records import Mmap as Mmap
-    from ptcap.reader.records import Mmap2 as Mmap2
-    from ptcap.reader.records import Record as Record
-    from ptcap.reader.records import Switch as Switch
-    from ptcap.reader.records import TimeConv as TimeConv
-    from ptcap.reader.records import Unparsed as Unparsed
-    from ptcap.reader.session import Session as Session
-    from ptcap.reader.session import Stream as Stream
-    from ptcap.reader.session import load as load
-    from ptcap.reader.spaces import MappingChange as MappingChange
-    from ptcap.reader.tasks import ContextSwitch as ContextSwitch
-    from ptcap.reader.tasks import TaskEvent as TaskEvent
-    from ptcap.reader.tasks import Thread as Thread
+    from ptcap.reader.session.address_spaces import MappingChange as MappingChange
+    from ptcap.reader.session.directory import Session as Session
+    from ptcap.reader.session.directory import Stream as Stream
+    from ptcap.reader.session.directory import load as load
+    from ptcap.reader.session.tasks import ContextSwitch as ContextSwitch
+    from ptcap.reader.session.tasks import TaskEvent as TaskEvent
+    from ptcap.reader.session.tasks import Thread as Thread
 else:
     lazy.export(__name__, _NAMES)

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ptcap.reader.source import Source
+from ptcap.reader.perfdata.byte_source import Source
 
 PT_LOAD, PT_NOTE, PF_X, SHT_NOTE, NT_GNU_BUILD_ID = 1, 4, 1, 7, 3
 MAX_NOTES = 1 << 16

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import ptcap
-from ptcap.capture import procfs
+from ptcap.capture.target import procfs
 from tests.capture.software.helpers import behaviour, calls_by_perf
 from tests.judges import perf
 

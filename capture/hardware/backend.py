@@ -7,7 +7,7 @@ import abc
 from ptcap.capture.backend import Job
 from ptcap.capture.hardware.plan import Plan, Planner
 from ptcap.capture.hardware.recording import HardwareRecording
-from ptcap.capture.hardware.source import Source
+from ptcap.capture.hardware.trace_writer import Source
 from ptcap.capture.host import probes
 from ptcap.capture.options import Mode, Options
 from ptcap.errors import UsageError

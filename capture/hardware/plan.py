@@ -7,18 +7,18 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ptcap.capture.hardware import buffers, filters
-from ptcap.capture.hardware.config import Config, configure
+from ptcap.capture.hardware import address_filters, ring_sizes
+from ptcap.capture.hardware.pt_config import Config, configure
 from ptcap.capture.hardware.sampling import Sampling
 from ptcap.capture.host.pmu import Pmu
-from ptcap.capture.launch import find_executable
 from ptcap.capture.options import Options
-from ptcap.capture.target import Target
+from ptcap.capture.target.launch import find_executable
+from ptcap.capture.target.process import Target
 from ptcap.errors import UsageError
 from ptcap.units import format_size
 
 if TYPE_CHECKING:
-    from ptcap.capture.places import Place
+    from ptcap.capture.target.code_places import Place
 
 DEBUG_REGISTERS = 4
 
@@ -45,7 +45,7 @@ class Plan:
         """Raises UsageError."""
         if not self.options.filter and self.options.trigger is None:
             return self
-        from ptcap.capture.places import Scope, resolve_filter, resolve_trigger
+        from ptcap.capture.target.code_places import Scope, resolve_filter, resolve_trigger
 
         scope, spec = Scope.of(target), self.options.trigger
         places = {place for text in self.options.filter for place in resolve_filter(text, scope)}
@@ -73,26 +73,26 @@ class Plan:
         """The filters as perf and the kernel spell them, if their paths allow it."""
         if not self.filters:
             return ""
-        from ptcap.capture.places import filter_text
+        from ptcap.capture.target.code_places import filter_text
 
         return filter_text(self.filters)
 
-    def demand(self, *, busy: int, idle: int, reserved: int) -> buffers.Demand:
+    def demand(self, *, busy: int, idle: int, reserved: int) -> ring_sizes.Demand:
         last, size = self.options.last, self.options.buffer_size
         option = "--last" if last else "--buffer-size" if size else None
         sample_size = self.sampling.size if self.sampling else 0
-        return buffers.Demand(busy, idle, last or size, option, sample_size, reserved)
+        return ring_sizes.Demand(busy, idle, last or size, option, sample_size, reserved)
 
     def _check_sizes(self) -> None:
         last, size = self.options.last, self.options.buffer_size
         in_one_piece = self.overwrites and not self.pmu.caps.get("topa_multiple_entries")
-        largest = buffers.LARGEST_CONTIGUOUS if in_one_piece else buffers.LARGEST_AUX
+        largest = ring_sizes.LARGEST_CONTIGUOUS if in_one_piece else ring_sizes.LARGEST_AUX
         if max(last or 0, size or 0) > largest:
             raise UsageError(
                 f"on this CPU, that trace buffer holds at most {format_size(largest)}",
                 remedy=f"give {'--last' if last else '--buffer-size'} a smaller size",
             )
-        smallest = max(buffers.SMALLEST_AUX, self.sampling.size if self.sampling else 0)
+        smallest = max(ring_sizes.SMALLEST_AUX, self.sampling.size if self.sampling else 0)
         if size and size < smallest:
             raise UsageError(
                 f"--buffer-size {format_size(size)} is too small",
@@ -135,7 +135,11 @@ class Planner:
 
     def plan(self, options: Options, target: Target) -> Plan:
         plan = self._look_up(options, target)
-        return replace(plan, filters=filters.fit(plan.filters, target)) if plan.filters else plan
+        return (
+            replace(plan, filters=address_filters.fit(plan.filters, target))
+            if plan.filters
+            else plan
+        )
 
     def _look_up(self, options: Options, target: Target) -> Plan:
         if (

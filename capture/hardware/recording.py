@@ -6,19 +6,19 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 
-from ptcap.capture import procfs
 from ptcap.capture.backend import Job
-from ptcap.capture.hardware import review
-from ptcap.capture.hardware.generated import GeneratedCode, is_generated
-from ptcap.capture.hardware.lookout import Ended, Execed, Lookout, Mapped, Started
+from ptcap.capture.hardware import shortfalls
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import MapError
-from ptcap.capture.hardware.source import Source
-from ptcap.capture.hardware.tracer import Tracer
-from ptcap.capture.host import locked, machine
-from ptcap.capture.host.choice import with_way_out
+from ptcap.capture.hardware.trace_writer import Source
+from ptcap.capture.hardware.watch.generated_code import GeneratedCode, is_generated
+from ptcap.capture.hardware.watch.new_code import Ended, Execed, Lookout, Mapped, Started
+from ptcap.capture.hardware.watch.ptrace_stops import Tracer
+from ptcap.capture.host import locked_memory, machine
+from ptcap.capture.host.backend_choice import with_way_out
 from ptcap.capture.host.diagnosis import explain_ptrace_denial
-from ptcap.decode.symbols.elf import Elf
+from ptcap.capture.target import procfs
+from ptcap.elf.file import Elf
 from ptcap.errors import FormatError
 
 _LONGEST_WAIT = 0.1  # seconds: nothing wakes us when a process that we attached to exits
@@ -30,7 +30,7 @@ class HardwareRecording:
     def __init__(self, job: Job, plan: Plan, open_source: Callable[[Job, Plan], Source]) -> None:
         """Start recording, and let the target go."""
         self._job, self._plan = job, plan
-        self._facts = review.Facts()
+        self._facts = shortfalls.Facts()
         self._considered: set[int] = set()  # for a stop at their exit
         self._finished = False
         target = job.target
@@ -96,21 +96,25 @@ class HardwareRecording:
             self._facts.has_clock = self._lookout.has_clock
             self._generated.finish()
         if self._plan.options.kernel:
-            from ptcap.capture.hardware.kernel import Kernel
+            from ptcap.capture.hardware.watch.kernel_code import Kernel
 
             Kernel().save(job.directory, job.origin)
-        job.origin.problems += review.problems(job, self._plan, self._facts, self._source.failure)
-        job.origin.no_trace = review.explain_no_trace(job, self._plan, self._source.failure)
+        job.origin.problems += shortfalls.problems(
+            job, self._plan, self._facts, self._source.failure
+        )
+        job.origin.no_trace = shortfalls.explain_no_trace(job, self._plan, self._source.failure)
 
     def _open_lookout(self) -> Lookout:
         target, cpus = self._job.target, machine.online_cpus()
         try:
-            with locked.whole_budget():
+            with locked_memory.whole_budget():
                 return Lookout(target.threads(), cpus, inherit=target.mode != "region")
         except MapError:
-            raise with_way_out(locked.explain_refusal(Lookout.locked_memory(len(cpus)))) from None
+            raise with_way_out(
+                locked_memory.explain_refusal(Lookout.locked_memory(len(cpus)))
+            ) from None
         except OSError as error:
-            raise review.explain_refusal(error, self._job) from None
+            raise shortfalls.explain_refusal(error, self._job) from None
 
     def _let_target_go(self) -> None:
         target = self._job.target
@@ -120,7 +124,7 @@ class HardwareRecording:
                     self._generated.notice(target.pid, area)
             self._generated.service()  # before anyone is told that it is safe to exit
         if self._plan.trigger:
-            from ptcap.capture.hardware.breakpoints import Breakpoints
+            from ptcap.capture.hardware.watch.breakpoints import Breakpoints
 
             self._tracer.watch_trigger(Breakpoints(self._plan.trigger))
         else:

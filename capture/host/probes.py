@@ -12,7 +12,7 @@ import os
 import subprocess
 import sys
 
-from ptcap.capture.host import diagnosis, locked, machine
+from ptcap.capture.host import diagnosis, locked_memory, machine
 from ptcap.capture.host.perf_event import (
     PERF_COUNT_SW_DUMMY,
     PERF_TYPE_SOFTWARE,
@@ -55,7 +55,7 @@ def kernel_accepts(*, flags: int = 0, read_format: int = 0) -> bool:
 def lock_memory() -> None:
     """Map the least that a recording needs."""
     size, cpus = mmap.PAGESIZE + SMALLEST_RINGS, machine.online_cpus()
-    with locked.whole_budget(), contextlib.ExitStack() as held:
+    with locked_memory.whole_budget(), contextlib.ExitStack() as held:
         for cpu in cpus:
             try:
                 event = open_event(_DUMMY, cpu=cpu)
@@ -64,7 +64,7 @@ def lock_memory() -> None:
             try:
                 held.callback(Area(event, size).close)
             except OSError:
-                raise locked.explain_refusal(size * len(cpus)) from None
+                raise locked_memory.explain_refusal(size * len(cpus)) from None
             finally:
                 os.close(event)
 

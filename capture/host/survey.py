@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ptcap.capture.host import diagnosis, locked, machine, perf_tool, probes
+from ptcap.capture.host import diagnosis, locked_memory, machine, perf_tool, probes
 from ptcap.capture.host.pmu import Pmu
 from ptcap.errors import UnavailableError
 from ptcap.units import format_size
@@ -98,7 +98,7 @@ def _kernel_tracing() -> str:
 
 def _locked_memory() -> str:
     probes.lock_memory()
-    allowed = locked.budget()
+    allowed = locked_memory.budget()
     return "no limit" if allowed is None else f"{format_size(allowed)} for trace buffers"
 
 

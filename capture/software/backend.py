@@ -6,16 +6,16 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from ptcap.capture import ptrace
 from ptcap.capture.backend import Job
 from ptcap.capture.host import explain_ptrace_denial
 from ptcap.capture.options import Mode, Options
-from ptcap.capture.software._native import PSB_PERIOD
-from ptcap.capture.software.output import Output
-from ptcap.capture.software.space import Watchlist
-from ptcap.capture.software.syscalls import gains_privilege
+from ptcap.capture.software.code.address_space import Watchlist
+from ptcap.capture.software.output._native import PSB_PERIOD
+from ptcap.capture.software.output.files import Output
 from ptcap.capture.software.thread import CODE_SEGMENT_64
-from ptcap.capture.software.tracer import Tracer
+from ptcap.capture.software.tracing.loop import Tracer
+from ptcap.capture.software.tracing.syscalls import gains_privilege
+from ptcap.capture.target import ptrace
 from ptcap.errors import NoTraceError, UnavailableError, UsageError
 from ptcap.reader.problems import Problem
 from ptcap.units import format_size
@@ -182,7 +182,7 @@ def _filter_text(watch: Watchlist) -> str:
     """For the recording's settings. Empty where perf could not read it back."""
     if not watch.filters or not all(place.path for place in watch.filters):
         return ""
-    from ptcap.capture.places import filter_text
+    from ptcap.capture.target.code_places import filter_text
 
     text = filter_text(watch.filters) or ""
     return text if len(os.fsencode(text)) <= _LONGEST_FILTER else ""
@@ -192,7 +192,7 @@ def _watchlist(job: Job) -> Watchlist:
     options = job.options
     if not options.filter and not options.trigger:
         return Watchlist((), ())
-    from ptcap.capture.places import Scope, resolve_filter, resolve_trigger
+    from ptcap.capture.target.code_places import Scope, resolve_filter, resolve_trigger
 
     scope = Scope.of(job.target)
     filters = [place for spec in options.filter for place in resolve_filter(spec, scope)]

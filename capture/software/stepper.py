@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from iced_x86 import Decoder
 
-from ptcap.capture import ptrace
-from ptcap.capture.software import instructions as x86
-from ptcap.capture.software import log
-from ptcap.capture.software.interruptions import EINTR
+from ptcap.capture.software.code import instructions as x86
+from ptcap.capture.software.output import log
 from ptcap.capture.software.thread import TRAP_FLAG, Thread
+from ptcap.capture.software.tracing.interruptions import EINTR
+from ptcap.capture.target import ptrace
 
 _SIGTRAP_BIT = 1 << signal.SIGTRAP - 1
 _TRAP_TRACE = 2

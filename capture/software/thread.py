@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, NamedTuple
 
-from ptcap.capture import ptrace
-from ptcap.capture.software.output import Output
-from ptcap.capture.software.space import Space
+from ptcap.capture.software.code.address_space import Space
+from ptcap.capture.software.output.files import Output
+from ptcap.capture.target import ptrace
 
 if TYPE_CHECKING:
     from ptcap.capture.software.stepper import Step
-    from ptcap.capture.software.translator.cache import CodeCache
-    from ptcap.capture.software.translator.memory import LogArea
+    from ptcap.capture.software.translator.code_cache import CodeCache
+    from ptcap.capture.software.translator.shared_memory import LogArea
 
 NO_SYSCALL = 2**64 - 1
 TRAP_FLAG, ALIGNMENT_CHECK_FLAG = 0x100, 0x40000

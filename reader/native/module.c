@@ -137,8 +137,7 @@ static void mapped_file_free(PyObject *self)
 }
 
 static PyTypeObject MappedFileType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "ptcap.reader._native.MappedFile",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ptcap.reader._native.MappedFile",
     .tp_basicsize = sizeof(MappedFile),
     .tp_dealloc = mapped_file_free,
     .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = mapped_file_get_buffer},
@@ -174,12 +173,9 @@ static PyObject *reserve(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef methods[] = {
-    {"skip_records", skip_records, METH_VARARGS, NULL},
-    {"scan_batch", scan, METH_VARARGS, NULL},
-    {"read_extents", read_extents, METH_VARARGS, NULL},
-    {"map_file", map_file, METH_VARARGS, NULL},
-    {"reserve", reserve, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"skip_records", skip_records, METH_VARARGS, NULL}, {"scan_batch", scan, METH_VARARGS, NULL},
+    {"read_extents", read_extents, METH_VARARGS, NULL}, {"map_file", map_file, METH_VARARGS, NULL},
+    {"reserve", reserve, METH_VARARGS, NULL},           {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import ptcap
-from ptcap.reader import writer
+from ptcap.reader.perfdata import writer
 from ptcap.units import format_size
 from scripts.benchmarks import PTCAP, format_time
 

@@ -12,16 +12,15 @@ from pathlib import Path
 
 import ptcap
 from ptcap import decode
+from ptcap.answers.timeline import ENDLESS, LENGTHS, Begin, End, Timeline
 from ptcap.decode import _native as native
-from ptcap.decode import covering, dwarf, iterators, profiling, recent, scanning  # noqa: F401
+from ptcap.decode.code_regions import Names, Region
 from ptcap.decode.following import RECORD
-from ptcap.decode.regions import Names, Region
 from ptcap.decode.stack import Stack
-from ptcap.decode.symbols import Elf, Symbol, SymbolTable, demangle
-from ptcap.decode.timeline import ENDLESS, LENGTHS, Begin, End, Timeline
+from ptcap.elf import Elf, Symbol, SymbolTable, demangle, source_lines
 from tests.decode.machine import Machine
+from tests.decode.pt_model import Habits
 from tests.decode.sessions import Recording
-from tests.decode.tracer import Habits
 from tests.decode.views import assert_views_agree
 from tests.support import build
 
@@ -68,7 +67,7 @@ def run(data):
 def _read_elf(data):
     with contextlib.suppress(ptcap.FormatError):
         elf = Elf(data)
-        table, lines = SymbolTable.of_elf(elf), dwarf.LineTable(elf)
+        table, lines = SymbolTable.of_elf(elf), source_lines.LineTable(elf)
         for symbol in table.symbols[:20]:
             assert table.at(symbol.address) == symbol
             table.find(demangle(symbol.name))

@@ -7,11 +7,11 @@ import struct
 import tempfile
 
 from ptcap.errors import PtcapError
-from ptcap.reader import overlap, spaces, verify  # noqa: F401 (imported now, to be instrumented)
+from ptcap.reader.build.from_perf_data import extract
 from ptcap.reader.elf import build_id_of, loaded_segments
-from ptcap.reader.extraction import extract
-from ptcap.reader.perfdata import PerfData
-from ptcap.reader.source import Source
+from ptcap.reader.perfdata.byte_source import Source
+from ptcap.reader.perfdata.file import PerfData
+from ptcap.reader.session import verify
 from tests.reader.builder import Builder, padded, pair, psb_block, record, string, words
 
 PACKAGES = ["ptcap.reader"]

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from ptcap.cli import _show
 from ptcap.errors import PtcapError
-from ptcap.export import export, libxdc, lldb, perf, ptxed
-from ptcap.reader.session import load
-from ptcap.reader.verify import find_damage
+from ptcap.export import export
+from ptcap.export.raw import libxdc, lldb, perf, ptxed
+from ptcap.reader.session.directory import load
+from ptcap.reader.session.verify import find_damage
 from tests.fixtures import FIXTURES
 
 PACKAGES = ["ptcap.reader"]

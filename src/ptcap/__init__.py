@@ -26,7 +26,7 @@ __version__ = "0.1.0"
 
 _NAMES = {
     "capture.host": "Capabilities capabilities",
-    "capture.request": "LiveRecording",
+    "capture.caller.request": "LiveRecording",
     "reader": "Mapping Problem Segment Session Stream extract load",
     "recorder": "Recorder attach run",
     "region": "Tracer trace",
@@ -60,8 +60,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ptcap.capture.caller.request import LiveRecording
     from ptcap.capture.host import Capabilities, capabilities
-    from ptcap.capture.request import LiveRecording
     from ptcap.reader import Mapping, Problem, Segment, Session, Stream, extract, load
     from ptcap.recorder import Recorder, attach, run
     from ptcap.region import Tracer, trace

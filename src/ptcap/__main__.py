@@ -13,7 +13,7 @@ def main() -> NoReturn:
     try:
         if sys.argv[1:2] in (["run"], ["attach"]):
             # The supervisor takes as long to start as the command line, so they start together.
-            from ptcap.capture.client import command_line_client
+            from ptcap.capture.caller.client import command_line_client
 
             command_line_client()
 

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 
 
 def export(package: str, modules: Mapping[str, str]) -> None:
-    """`modules` maps modules within `package` to their names, which spaces separate."""
+    """`modules` maps modules of ptcap to their names, which spaces separate."""
     homes = {name: module for module, names in modules.items() for name in names.split()}
 
     def find(name: str) -> object:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        return getattr(importlib.import_module(f"ptcap.{homes[name]}"), name)
 
     namespace = vars(sys.modules[package])
     public = namespace.setdefault("__all__", sorted(homes))

@@ -7,18 +7,18 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Self, Unpack
 
-from ptcap.capture import inherit
-from ptcap.capture.channel import Control, Record, Saved
-from ptcap.capture.client import Client
-from ptcap.capture.inherit import Text
+from ptcap.capture.caller import inherit
+from ptcap.capture.caller.client import Client
+from ptcap.capture.caller.inherit import Text
+from ptcap.capture.caller.pipes import Pipes, Redirect
+from ptcap.capture.caller.request import LiveRecording, Output, absolute, converse, open_session
 from ptcap.capture.options import RecordingOptions, parse_options
-from ptcap.capture.pipes import Pipes, Redirect
-from ptcap.capture.request import LiveRecording, Output, absolute, converse, open_session
+from ptcap.capture.supervisor.channel import Control, Record, Saved
 from ptcap.errors import UsageError
 from ptcap.units import parse_time
 
 if TYPE_CHECKING:
-    from ptcap.reader.session import Session
+    from ptcap.reader.session.directory import Session
 
 OnStart = Callable[[LiveRecording], object] | None
 

@@ -10,14 +10,14 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar, Unpack
 
-from ptcap.capture.channel import Control, Live, Record
-from ptcap.capture.client import Client
+from ptcap.capture.caller.client import Client
+from ptcap.capture.caller.request import Output, absolute, open_session
 from ptcap.capture.options import RecordingOptions, parse_options
-from ptcap.capture.request import Output, absolute, open_session
+from ptcap.capture.supervisor.channel import Control, Live, Record
 from ptcap.errors import PtcapError, UsageError
 
 if TYPE_CHECKING:
-    from ptcap.reader.session import Session
+    from ptcap.reader.session.directory import Session
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

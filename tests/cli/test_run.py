@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import ptcap
-from ptcap.capture import procfs
+from ptcap.capture.target import procfs
 from tests.capture.software.helpers import behaviour, eventually, flows, running, worker
 from tests.support import NOBODY, PTCAP, ptcap_command, tool, unprivileged
 

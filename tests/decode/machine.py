@@ -5,8 +5,8 @@ import struct
 from array import array
 from typing import NamedTuple
 
+from tests.decode.pt_model import TSX, Tracer
 from tests.decode.sessions import Recording
-from tests.decode.tracer import TSX, Tracer
 
 # Far enough apart to need every form of address compression.
 AREAS = {0x40_0000: 64, 0x7F12_3456_0000: 64, 0x7F12_ABCD_0000: 64, 0xFFFF_FFFF_8100_0000: 64}

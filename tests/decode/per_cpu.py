@@ -6,10 +6,10 @@ from functools import cache
 
 from iced_x86 import Decoder, FlowControl
 
-from ptcap.reader import writer
+from ptcap.reader.perfdata import writer
 from tests.decode.programs import program, record
+from tests.decode.pt_model import Habits, Tracer
 from tests.decode.sessions import MTC, MTC_PERIOD, TSC, Recording
-from tests.decode.tracer import Habits, Tracer
 from tests.judges import libipt
 
 IDLE = (0, 0)

@@ -3,8 +3,8 @@
 import struct
 
 import ptcap
-from ptcap.reader import writer
-from ptcap.reader.build import Origin, SavedCode, build_session
+from ptcap.reader.build.from_capture import Origin, SavedCode, build_session
+from ptcap.reader.perfdata import writer
 
 PID = 100
 PMU = 8

@@ -3,7 +3,7 @@
 import pytest
 
 from ptcap import decode
-from tests.decode.scenes import BASE, Scene
+from tests.decode.listings import BASE, Scene
 from tests.decode.sessions import ALDER_LAKE, BROADWELL, GOLDMONT, SKYLAKE
 from tests.judges import assert_same_flow, libipt
 

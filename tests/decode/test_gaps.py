@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from ptcap import decode
 from ptcap.decode import model, stack
-from ptcap.decode.symbols import Elf
-from ptcap.reader import writer
+from ptcap.elf import Elf
+from ptcap.reader.perfdata import writer
+from tests.decode.listings import BASE, Scene
 from tests.decode.machine import Machine
-from tests.decode.scenes import BASE, Scene
+from tests.decode.pt_model import Habits
 from tests.decode.sessions import BROADWELL, PID, SKYLAKE, TRUNCATED, Recording
-from tests.decode.tracer import Habits
 from tests.decode.views import assert_views_agree, tree_of
 from tests.support import build, ptcap_command
 

@@ -7,8 +7,8 @@ import pytest
 
 from ptcap import decode
 from tests.decode.machine import Machine
+from tests.decode.pt_model import Habits
 from tests.decode.sessions import MTC_PERIOD, PID, TSC_PER_CRYSTAL_TICK
-from tests.decode.tracer import Habits
 from tests.decode.views import assert_views_agree, everything_in, tree_of
 from tests.judges import assert_same_flow, libipt
 

@@ -8,11 +8,11 @@ import pytest
 
 import ptcap
 from ptcap import decode
+from tests.decode.listings import Scene
 from tests.decode.machine import Machine
 from tests.decode.programs import counted
-from tests.decode.scenes import Scene
+from tests.decode.pt_model import Habits
 from tests.decode.sessions import PASS_THROUGH, PTW, TSC
-from tests.decode.tracer import Habits
 from tests.judges import libipt_packets, perf
 from tests.support import corpus, ptcap_command
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ptcap import decode
+from tests.decode.listings import Scene
 from tests.decode.per_cpu import IDLE, TICKS_PER_INSTRUCTION, original, replay
-from tests.decode.scenes import Scene
 from tests.decode.sessions import PID, TSC
 from tests.decode.views import assert_views_agree, calls_by_name, tree_of
 from tests.judges import assert_same_flow, perf

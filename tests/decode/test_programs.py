@@ -10,7 +10,7 @@ import pytest
 
 import ptcap
 from ptcap import decode
-from ptcap.decode import regions, x86
+from ptcap.decode import code_regions, x86
 from tests.decode.programs import counted, program, record
 from tests.decode.views import assert_views_agree, calls_by_name, stacks_at, tree_of
 from tests.judges import assert_same_flow, libipt, perf
@@ -241,9 +241,9 @@ def test_coverage_merges_and_hashes():
 
 def test_a_full_cache_changes_nothing(monkeypatch):
     expected = tree_of(decode.profile(counted()))
-    monkeypatch.setattr(regions.cache, "_capacity", 0)
+    monkeypatch.setattr(code_regions.cache, "_capacity", 0)
     assert tree_of(decode.profile(counted())) == expected
-    assert len(regions.cache._entries) == 1
+    assert len(code_regions.cache._entries) == 1
 
 
 @pytest.mark.parametrize("view", ["instructions", "blocks", "calls", "ptwrites", "history"])

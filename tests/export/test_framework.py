@@ -7,7 +7,7 @@ import pytest
 
 import ptcap
 from ptcap.export import export
-from tests.export import raw
+from tests.export.raw import sessions
 from tests.reader.builder import Builder, psb_block
 from tests.support import ptcap_command
 
@@ -56,7 +56,7 @@ def test_the_command_names_its_output_and_how_to_open_it(session, tmp_path):
 
 
 def test_a_single_file_can_go_to_standard_output(tmp_path):
-    session, flows = raw.recorded("rewrite")
+    session, flows = sessions.recorded("rewrite")
     lines = ptcap_command("export", "folded", session.path, "-o-", cwd=tmp_path).stdout.splitlines()
     assert sum(int(line.split()[-1]) for line in lines) == sum(map(len, flows.values()))
     assert not list(tmp_path.iterdir())

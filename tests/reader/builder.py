@@ -3,7 +3,7 @@
 import random
 import struct
 
-from ptcap.reader.source import zstd
+from ptcap.reader.perfdata.byte_source import zstd
 
 PSB = b"\x02\x82" * 8
 PSBEND = b"\x02\x23"

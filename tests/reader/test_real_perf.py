@@ -9,7 +9,7 @@ import pytest
 
 import ptcap
 from ptcap.reader import extract_pt_auxtraces
-from ptcap.reader.verify import find_damage
+from ptcap.reader.session.verify import find_damage
 from tests import fixtures
 from tests.fixtures import FIXTURES, MODES
 from tests.reader.builder import kinds

@@ -1,4 +1,4 @@
-from ptcap.capture.software.translator.cache import Source, Workspace
+from ptcap.capture.software.translator.code_cache import Source, Workspace
 
 def configure(templates: list[tuple[object, ...]], kinds: bytes, trap: int, table: int, /) -> None:
     """Set the templates, the kind of each of iced's codes, and two offsets of the layout."""

@@ -6,15 +6,15 @@ import contextlib
 import mmap
 from collections.abc import Callable
 
-from ptcap.capture import ptrace
-from ptcap.capture.software.events import Events
-from ptcap.capture.software.inject import injection
-from ptcap.capture.software.log import Paths
+from ptcap.capture.software.output.log import Paths
 from ptcap.capture.software.thread import Process, Thread
+from ptcap.capture.software.tracing.inject import injection
+from ptcap.capture.software.tracing.stop_queue import Events
 from ptcap.capture.software.translator import layout
-from ptcap.capture.software.translator.cache import CodeCache
-from ptcap.capture.software.translator.memory import LogAreas, Shared
+from ptcap.capture.software.translator.code_cache import CodeCache
 from ptcap.capture.software.translator.recovery import take_entries
+from ptcap.capture.software.translator.shared_memory import LogAreas, Shared
+from ptcap.capture.target import ptrace
 
 # Far below where the kernel maps things, so that the program's addresses stay as they would be,
 # and there is room to grow. The sanitizers count it as the application's memory.

@@ -6,13 +6,13 @@ import struct
 
 from iced_x86 import Decoder
 
-from ptcap.capture import ptrace
-from ptcap.capture.software.interruptions import WAITS
-from ptcap.capture.software.space import LONGEST_INSTRUCTION
+from ptcap.capture.software.code.address_space import LONGEST_INSTRUCTION
 from ptcap.capture.software.thread import NO_SYSCALL, Thread
+from ptcap.capture.software.tracing.interruptions import WAITS
 from ptcap.capture.software.translator import layout
-from ptcap.capture.software.translator.cache import Piece
+from ptcap.capture.software.translator.code_cache import Piece
 from ptcap.capture.software.translator.templates import ALL, TRAP_ROUTINE, At
+from ptcap.capture.target import ptrace
 
 _SAVED, _BLOCKED, _SENT = (
     layout.TRAP + TRAP_ROUTINE.offsets[label] for label in ("saved", "blocked", "sent")

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from ptcap.capture.channel import Live, Plan, Progress, Record, Saved
-from ptcap.capture.client import Client
+from ptcap.capture.caller.client import Client
+from ptcap.capture.caller.request import absolute, converse, open_session
 from ptcap.capture.options import BACKENDS, ENGINES, PRESETS, Mode, RecordingOptions, parse_options
-from ptcap.capture.request import absolute, converse, open_session
+from ptcap.capture.supervisor.channel import Live, Plan, Progress, Record, Saved
 from ptcap.cli import _show
 from ptcap.cli._progress import progress
 from ptcap.errors import PtcapError, UsageError
@@ -126,7 +126,7 @@ def _is_writable(path: Path) -> bool:
 
 
 def _last_moments(session: Session) -> list[str]:
-    from ptcap.cli.history import crash_lines
+    from ptcap.cli.commands.history import crash_lines
 
     try:
         return crash_lines(session)

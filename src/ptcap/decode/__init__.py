@@ -17,26 +17,34 @@ from typing import TYPE_CHECKING
 from ptcap import lazy
 
 _NAMES = {
-    "covering": "Coverage Edge Span coverage",
-    "dwarf": "LineRange SourceLine",
-    "files": "ImageFile open_image",
-    "iterators": "Block Enter Instruction Leave Ptwrite "
+    "answers.coverage": "Coverage Edge Span coverage",
+    "elf.source_lines": "LineRange SourceLine",
+    "decode.image_files": "ImageFile open_image",
+    "decode.iterators": "Block Enter Instruction Leave Ptwrite "
     "addresses blocks calls instructions ptwrites",
-    "model": "Function Gap Gaps Image has_hardware_time",
-    "profiling": "CallNode FunctionProfile Profile ThreadProfile profile",
-    "recent": "Frame Place Step ThreadHistory history",
-    "scanning": "Packet PacketCount packet_counts packets",
+    "decode.model": "Function Gap Gaps Image has_hardware_time",
+    "answers.profile": "CallNode FunctionProfile Profile ThreadProfile profile",
+    "answers.history": "Frame Place Step ThreadHistory history",
+    "decode.packet_scan": "Packet PacketCount packet_counts packets",
 }
 
 if TYPE_CHECKING:
-    from ptcap.decode.covering import Coverage as Coverage
-    from ptcap.decode.covering import Edge as Edge
-    from ptcap.decode.covering import Span as Span
-    from ptcap.decode.covering import coverage as coverage
-    from ptcap.decode.dwarf import LineRange as LineRange
-    from ptcap.decode.dwarf import SourceLine as SourceLine
-    from ptcap.decode.files import ImageFile as ImageFile
-    from ptcap.decode.files import open_image as open_image
+    from ptcap.answers.coverage import Coverage as Coverage
+    from ptcap.answers.coverage import Edge as Edge
+    from ptcap.answers.coverage import Span as Span
+    from ptcap.answers.coverage import coverage as coverage
+    from ptcap.answers.history import Frame as Frame
+    from ptcap.answers.history import Place as Place
+    from ptcap.answers.history import Step as Step
+    from ptcap.answers.history import ThreadHistory as ThreadHistory
+    from ptcap.answers.history import history as history
+    from ptcap.answers.profile import CallNode as CallNode
+    from ptcap.answers.profile import FunctionProfile as FunctionProfile
+    from ptcap.answers.profile import Profile as Profile
+    from ptcap.answers.profile import ThreadProfile as ThreadProfile
+    from ptcap.answers.profile import profile as profile
+    from ptcap.decode.image_files import ImageFile as ImageFile
+    from ptcap.decode.image_files import open_image as open_image
     from ptcap.decode.iterators import Block as Block
     from ptcap.decode.iterators import Enter as Enter
     from ptcap.decode.iterators import Instruction as Instruction
@@ -52,19 +60,11 @@ if TYPE_CHECKING:
     from ptcap.decode.model import Gaps as Gaps
     from ptcap.decode.model import Image as Image
     from ptcap.decode.model import has_hardware_time as has_hardware_time
-    from ptcap.decode.profiling import CallNode as CallNode
-    from ptcap.decode.profiling import FunctionProfile as FunctionProfile
-    from ptcap.decode.profiling import Profile as Profile
-    from ptcap.decode.profiling import ThreadProfile as ThreadProfile
-    from ptcap.decode.profiling import profile as profile
-    from ptcap.decode.recent import Frame as Frame
-    from ptcap.decode.recent import Place as Place
-    from ptcap.decode.recent import Step as Step
-    from ptcap.decode.recent import ThreadHistory as ThreadHistory
-    from ptcap.decode.recent import history as history
-    from ptcap.decode.scanning import Packet as Packet
-    from ptcap.decode.scanning import PacketCount as PacketCount
-    from ptcap.decode.scanning import packet_counts as packet_counts
-    from ptcap.decode.scanning import packets as packets
+    from ptcap.decode.packet_scan import Packet as Packet
+    from ptcap.decode.packet_scan import PacketCount as PacketCount
+    from ptcap.decode.packet_scan import packet_counts as packet_counts
+    from ptcap.decode.packet_scan import packets as packets
+    from ptcap.elf.source_lines import LineRange as LineRange
+    from ptcap.elf.source_lines import SourceLine as SourceLine
 else:
     lazy.export(__name__, _NAMES)

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ptcap.decode import _native as native
-from ptcap.decode.hardware import clock_settings, errata
+from ptcap.decode.code_regions import Region
+from ptcap.decode.cpu_quirks import clock_settings, errata
 from ptcap.decode.memory import LAST_ADDRESS, NEVER, Memory
 from ptcap.decode.model import Function, Gap
-from ptcap.decode.owners import Owners, Turn
 from ptcap.decode.pieces import Piece
-from ptcap.decode.regions import Region
+from ptcap.decode.stream_owners import Owners, Turn
 
 if TYPE_CHECKING:
     from ptcap.reader import Session

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
 from ptcap.decode import x86
+from ptcap.decode.code_regions import Region
 from ptcap.decode.following import Follower, Scene, Slice
 from ptcap.decode.model import Function, Gap
-from ptcap.decode.regions import Region
 from ptcap.decode.schedule import Progress, all_pieces, lazily, no_such_thread
 from ptcap.decode.stack import Stack
 

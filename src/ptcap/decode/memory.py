@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
 from ptcap.decode import x86
-from ptcap.decode.files import image_of, open_elf
+from ptcap.decode.code_regions import Names, Region, cache
+from ptcap.decode.image_files import image_of, open_elf
 from ptcap.decode.model import Image
-from ptcap.decode.regions import Names, Region, cache
-from ptcap.decode.symbols import SymbolTable
+from ptcap.elf import SymbolTable
 from ptcap.errors import SessionError
-from ptcap.reader import layout
 from ptcap.reader.files import open_regular
 from ptcap.reader.model import KERNEL_PID
+from ptcap.reader.session import layout
 
 if TYPE_CHECKING:
     from ptcap.reader import Mapping, MappingChange, Session

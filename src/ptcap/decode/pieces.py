@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
-from ptcap.decode.hardware import errata
+from ptcap.decode.cpu_quirks import errata
 
 if TYPE_CHECKING:
     from ptcap.reader import Segment, Session, Stream

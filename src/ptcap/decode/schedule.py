@@ -17,7 +17,7 @@ from ptcap.decode import pieces
 from ptcap.decode.following import Follower, Returns, Scene, Slice
 from ptcap.decode.pieces import Piece
 from ptcap.errors import SessionError, UsageError
-from ptcap.reader.session import Session
+from ptcap.reader.session.directory import Session
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future

@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from ptcap.errors import OutputError, UsageError
-from ptcap.export._base import Exporter, Options, Request
-from ptcap.export._output import staged
-from ptcap.reader.session import Session, load
-from ptcap.reader.verify import files_of
+from ptcap.export._exporter import Exporter, Options, Request
+from ptcap.export._staging import staged
+from ptcap.reader.session.directory import Session, load
+from ptcap.reader.session.verify import files_of
 
 __all__ = ["FORMATS", "Exported", "Format", "export"]
 
 
 class Format(NamedTuple):
-    """One format. Its exporter is the module of its name."""
+    """One format. Its exporter is the module of its name, in `raw` if it makes a directory."""
 
     summary: str
     suffix: str | None  # None where the export is a directory
@@ -88,7 +88,8 @@ def export(
     for session in loaded:
         _spare(session, final)
 
-    exporter = cast(Exporter, importlib.import_module(f"{__name__}.{format}"))
+    room = "raw" if FORMATS[format].suffix is None else "decoded"
+    exporter = cast(Exporter, importlib.import_module(f"{__name__}.{room}.{format}"))
     with staged(final, directory=FORMATS[format].suffix is None, force=force) as path:
         request = Request(loaded, path, final, options, progress)
         command = exporter.write(request)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import ptcap
-from ptcap.capture import procfs
-from ptcap.capture.places import Scope, resolve_filter
+from ptcap.capture.target import procfs
+from ptcap.capture.target.code_places import Scope, resolve_filter
 from tests.capture.hardware.rig import CPUS, both_backends, process, steps
 from tests.support import build, tool
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ptcap import UnavailableError, UsageError
-from ptcap.capture.hardware.buffers import Demand
 from ptcap.capture.hardware.plan import Plan
+from ptcap.capture.hardware.ring_sizes import Demand
 from ptcap.capture.hardware.sampling import Sampling, on_cpu
 from ptcap.capture.host.pmu import Pmu
 from ptcap.capture.options import parse_options
@@ -116,7 +116,7 @@ def test_each_kind_of_core_samples_with_its_own_counters(tmp_path, monkeypatch):
 def test_sizes_fit_the_budget_and_are_rings_that_the_kernel_takes(wide, busy, idle, aux, budget):
     demand = Demand(busy, idle, aux, None, 0, 12288, machine_wide=wide)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ptcap.capture.host.locked.budget", lambda: budget)
+        patch.setattr("ptcap.capture.host.locked_memory.budget", lambda: budget)
         try:
             choices = demand.choices()
         except UnavailableError:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ptcap.capture.host import locked
+from ptcap.capture.host import locked_memory
 from tests.capture.hardware.rig import CPU, packets, steps
 from tests.support import missing
 
@@ -74,7 +74,7 @@ def test_a_filter_follows_a_program_that_is_rebuilt_between_runs(rig):
 
 
 def test_buffers_follow_what_the_runs_have_needed(rig):
-    if locked.budget() is not None:
+    if locked_memory.budget() is not None:
         missing("large buffers need the right to lock memory", "PTCAP_REQUIRE_ROOT")
     pmu = rig.feed(TRACE)
     rig.python(f"""

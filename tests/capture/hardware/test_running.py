@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import ptcap
-from ptcap.capture.hardware.lookout import Lookout
+from ptcap.capture.hardware.watch.new_code import Lookout
 from tests.capture.hardware.rig import (
     CPU,
     CPUS,

@@ -8,11 +8,11 @@ import subprocess
 
 import pytest
 
-from ptcap.capture import procfs
-from ptcap.capture.hardware import jitdump
-from ptcap.capture.hardware.generated import GeneratedCode
-from ptcap.capture.hardware.kernel import Kernel
-from ptcap.reader.origin import Origin
+from ptcap.capture.hardware.watch import jitdump
+from ptcap.capture.hardware.watch.generated_code import GeneratedCode
+from ptcap.capture.hardware.watch.kernel_code import Kernel
+from ptcap.capture.target import procfs
+from ptcap.reader.build.origin import Origin
 from tests.capture.hardware.rig import kinds, steps
 from tests.capture.host.mocks import mock_machine
 from tests.support import build, tool

@@ -9,11 +9,11 @@ import psutil
 import pytest
 
 import ptcap
-from ptcap.capture import procfs
-from ptcap.capture.hardware.breakpoints import Breakpoints
-from ptcap.capture.hardware.tracer import Tracer
-from ptcap.capture.places import Scope, resolve_trigger
-from ptcap.capture.target import Target
+from ptcap.capture.hardware.watch.breakpoints import Breakpoints
+from ptcap.capture.hardware.watch.ptrace_stops import Tracer
+from ptcap.capture.target import procfs
+from ptcap.capture.target.code_places import Scope, resolve_trigger
+from ptcap.capture.target.process import Target
 from tests.capture.hardware.rig import (
     CPU,
     both_backends,

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from ptcap import UnavailableError
-from ptcap.capture import ptrace
-from ptcap.capture.host import choose_backend, diagnosis, explain_ptrace_denial, locked
+from ptcap.capture.host import choose_backend, diagnosis, explain_ptrace_denial, locked_memory
+from ptcap.capture.target import ptrace
 from tests.capture.host.mocks import mock_machine
 
 PMUS = {"sys/bus/event_source/devices/software/type": "1"}
@@ -141,10 +141,10 @@ def test_the_locked_memory_budget(machine, monkeypatch):
     limits = {"proc/sys/kernel/perf_event_mlock_kb": 516, "sys/devices/system/cpu/online": "0-2,5"}
     monkeypatch.setattr(resource, "getrlimit", lambda _: (4096, 65536))
     machine(limits | {PARANOID: 2})
-    assert locked.budget() == 4 * 516 * 1024 + 65536
-    assert "ulimit -l 8192" in locked.explain_refusal(8 << 20).remedy
-    assert "other recordings" in locked.explain_refusal(1 << 20).problem
+    assert locked_memory.budget() == 4 * 516 * 1024 + 65536
+    assert "ulimit -l 8192" in locked_memory.explain_refusal(8 << 20).remedy
+    assert "other recordings" in locked_memory.explain_refusal(1 << 20).problem
     machine(limits | {PARANOID: 2, ".dockerenv": ""})
-    assert "--ulimit memlock" in locked.explain_refusal(8 << 20).remedy
+    assert "--ulimit memlock" in locked_memory.explain_refusal(8 << 20).remedy
     machine(limits | {PARANOID: -1})
-    assert locked.budget() is None
+    assert locked_memory.budget() is None

@@ -5,7 +5,7 @@ import subprocess
 import time
 
 import ptcap
-from ptcap.capture import client
+from ptcap.capture.caller import client
 from tests.judges import libipt, perf
 from tests.support import ROOT, build, tool
 

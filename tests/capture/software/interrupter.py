@@ -4,9 +4,9 @@ import os
 import random
 import types
 
-from ptcap.capture import ptrace
 from ptcap.capture.software.translator import engine
 from ptcap.capture.software.translator.templates import Template
+from ptcap.capture.target import ptrace
 
 SCHED_YIELD = 24
 choose = random.Random(1)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ptcap
-from ptcap.capture import procfs
+from ptcap.capture.target import procfs
 from tests.capture.software.helpers import address_of, behaviour, eventually, flows, running, worker
 from tests.judges import perf
 from tests.support import PTCAP, ptcap_command, unprivileged

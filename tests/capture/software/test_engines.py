@@ -101,7 +101,7 @@ def test_a_full_cache_is_cleared(monkeypatch):
     argv = [behaviour("tasks.c"), "cancellation"]
     patch_supervisor(
         monkeypatch,
-        "from ptcap.capture.software.translator import cache, engine; "
+        "from ptcap.capture.software.translator import code_cache as cache, engine; "
         "engine.LARGEST_CACHE = 0; cache._HEADROOM = len(engine._CODE) - 0x70000",
     )
     assert len(flows(record_as_native(argv))) == 2

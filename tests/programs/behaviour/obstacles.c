@@ -7,90 +7,92 @@
 
 static void debugs_its_child(void)
 {
-	pid_t child = fork();
+    pid_t child = fork();
 
-	if (!child)
-		_exit(ptrace(PTRACE_TRACEME, 0, 0, 0) || raise(SIGSTOP));
-	CHECK(WIFSTOPPED(status_of(child)) && !ptrace(PTRACE_CONT, child, 0, 0) && !status_of(child));
+    if (!child)
+        _exit(ptrace(PTRACE_TRACEME, 0, 0, 0) || raise(SIGSTOP));
+    CHECK(WIFSTOPPED(status_of(child)) && !ptrace(PTRACE_CONT, child, 0, 0) && !status_of(child));
 }
 
 static void attaches_to_its_child(void)
 {
-	pid_t child = fork();
+    pid_t child = fork();
 
-	while (!child)
-		churn(1, 100), usleep(100);
-	CHECK(!ptrace(PTRACE_ATTACH, child, 0, 0) && WIFSTOPPED(status_of(child)));
-	CHECK(!kill(child, SIGKILL) && status_of(child) == SIGKILL);
+    while (!child)
+        churn(1, 100), usleep(100);
+    CHECK(!ptrace(PTRACE_ATTACH, child, 0, 0) && WIFSTOPPED(status_of(child)));
+    CHECK(!kill(child, SIGKILL) && status_of(child) == SIGKILL);
 }
 
 static void enters_32_bit_mode(void)
 {
-	/* inc %eax, which would be a prefix in 64-bit mode; ljmp $0x33, $back; back: ret */
-	unsigned char code[] = { 0x40, 0xea, 0, 0, 0, 0, 0x33, 0, 0xc3 };
-	unsigned char *low = mmap(NULL, 4096, 7, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
-	uint32_t back = (uintptr_t)low + 8, result = 1;
+    /* inc %eax, which would be a prefix in 64-bit mode; ljmp $0x33, $back; back: ret */
+    unsigned char code[] = {0x40, 0xea, 0, 0, 0, 0, 0x33, 0, 0xc3};
+    unsigned char *low = mmap(NULL, 4096, 7, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0);
+    uint32_t back = (uintptr_t)low + 8, result = 1;
 
-	memcpy(code + 2, &back, 4);
-	memcpy(low, code, sizeof code);
-	__asm__ volatile("mov %%rsp, %%rbx; lea 2048(%1), %%rsp; call 1f; jmp 2f\n"
-			 "1: push $0x23; push %1; lretq; 2: mov %%rbx, %%rsp"
-			 : "+a"(result) : "r"(low) : "rbx", "memory");
-	CHECK(result == 2);
+    memcpy(code + 2, &back, 4);
+    memcpy(low, code, sizeof code);
+    __asm__ volatile("mov %%rsp, %%rbx; lea 2048(%1), %%rsp; call 1f; jmp 2f\n"
+                     "1: push $0x23; push %1; lretq; 2: mov %%rbx, %%rsp"
+                     : "+a"(result)
+                     : "r"(low)
+                     : "rbx", "memory");
+    CHECK(result == 2);
 }
 
 static void forbid(int number)
 {
-	struct sock_filter filter[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-	};
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
 
-	CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-	CHECK(!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ 4, filter }));
-	churn(1, 20);
+    CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    CHECK(!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, filter}));
+    churn(1, 20);
 }
 
 static void mild_sandbox(void)
 {
-	forbid(SYS_reboot);
+    forbid(SYS_reboot);
 }
 
 static void harsh_sandbox(void)
 {
-	forbid(SYS_tkill);
+    forbid(SYS_tkill);
 }
 
 static void takes_the_caches_addresses(void)
 {
-	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
-	char *memory = mmap((void *)0x7e8000000000, 1 << 20, PROT_READ | PROT_WRITE, flags, -1, 0);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    char *memory = mmap((void *)0x7e8000000000, 1 << 20, PROT_READ | PROT_WRITE, flags, -1, 0);
 
-	CHECK(memory != MAP_FAILED);
-	churn(1, 20);
-	CHECK(!memory[0] && !memory[0x60000]);
+    CHECK(memory != MAP_FAILED);
+    churn(1, 20);
+    CHECK(!memory[0] && !memory[0x60000]);
 }
 
 static void forks_with_no_descriptor_free(void)
 {
-	pid_t child;
+    pid_t child;
 
-	CHECK(!syscall(SYS_setrlimit, 7, (long[]){ 3, 3 })); /* RLIMIT_NOFILE */
-	if (!(child = fork()))
-		_exit(churn(1, 20) & 1);
-	CHECK(WEXITSTATUS(status_of(child)) == (int)(churn(1, 20) & 1));
+    CHECK(!syscall(SYS_setrlimit, 7, (long[]){3, 3})); /* RLIMIT_NOFILE */
+    if (!(child = fork()))
+        _exit(churn(1, 20) & 1);
+    CHECK(WEXITSTATUS(status_of(child)) == (int)(churn(1, 20) & 1));
 }
 
 static void undumpable(void)
 {
-	unsigned char *code = mmap(NULL, 4096, 7, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    unsigned char *code = mmap(NULL, 4096, 7, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-	CHECK(!prctl(PR_SET_DUMPABLE, 0));
-	*code = 0xc3;
-	((void (*)(void))code)();
-	forks_with_no_descriptor_free();
+    CHECK(!prctl(PR_SET_DUMPABLE, 0));
+    *code = 0xc3;
+    ((void (*)(void))code)();
+    forks_with_no_descriptor_free();
 }
 
 #ifdef RSEQ

@@ -6,7 +6,9 @@
 #define KEEP __attribute__((noipa))
 #define THREADS 3
 
-static struct { _Atomic long leaf, fibonacci, by_pointer, tail_caller, compare, work; } calls;
+static struct {
+    _Atomic long leaf, fibonacci, by_pointer, tail_caller, compare, work;
+} calls;
 
 static KEEP long leaf(long value)
 {

@@ -11,7 +11,10 @@ static int *volatile nowhere;
 static void (*volatile wild)(void) = (void (*)(void))0x41414141;
 static volatile int spinning, limit = -1;
 
-static KEEP void store(void) { *nowhere = 1; } /* line: store */
+static KEEP void store(void)
+{
+    *nowhere = 1;
+} /* line: store */
 
 static KEEP void smash(void)
 {
@@ -20,7 +23,10 @@ static KEEP void smash(void)
         frame[word] = 0x414141414141;
 }
 
-static KEEP int recurse(int depth) { return depth == limit ? 0 : recurse(depth + 1) + spinning; }
+static KEEP int recurse(int depth)
+{
+    return depth == limit ? 0 : recurse(depth + 1) + spinning;
+}
 
 static KEEP void inner(const char *how)
 {

@@ -18,17 +18,20 @@ static struct {
 static jmp_buf way_out;
 static volatile long sink;
 
-static KEEP long leaf(long value) {
+static KEEP long leaf(long value)
+{
     calls->leaf++;
     return value * 3 + 1;
 }
 
-static KEEP long relay(long value) {
+static KEEP long relay(long value)
+{
     calls->relay++;
     return leaf(value + 1);
 }
 
-static KEEP long classify(long value) {
+static KEEP long classify(long value)
+{
     calls->classify++;
     if (value % 7 == 0)
         sink = relay(value);
@@ -53,19 +56,22 @@ static KEEP long classify(long value) {
     return value;
 }
 
-static KEEP void descend(long depth) {
+static KEEP void descend(long depth)
+{
     calls->descend++;
     if (depth)
         descend(depth - 1);
     sink = leaf(depth);
 }
 
-static KEEP int compare(const void *first, const void *second) {
+static KEEP int compare(const void *first, const void *second)
+{
     calls->compare++;
     return *(const long *)first % 97 - *(const long *)second % 97;
 }
 
-static KEEP void *work(void *rounds) {
+static KEEP void *work(void *rounds)
+{
     long values[16] = {0};
     calls->work++;
     for (long round = 0; round < (long)rounds; round++)
@@ -75,12 +81,14 @@ static KEEP void *work(void *rounds) {
     return NULL;
 }
 
-static KEEP void handle(int number) {
+static KEEP void handle(int number)
+{
     calls->handle++;
     sink = leaf(number);
 }
 
-static KEEP void escape(long depth) {
+static KEEP void escape(long depth)
+{
     calls->escape++;
     if (depth)
         escape(depth - 1);
@@ -89,12 +97,14 @@ static KEEP void escape(long depth) {
     sink = 0;
 }
 
-static KEEP void never(void) {
+static KEEP void never(void)
+{
     calls->never++;
     sink = leaf(0);
 }
 
-static KEEP void family(void) {
+static KEEP void family(void)
+{
     pthread_t threads[2];
     for (long number = 0; number < 2; number++)
         pthread_create(&threads[number], NULL, work, (void *)(30 + number));
@@ -111,12 +121,14 @@ static KEEP void family(void) {
         escape(3);
 }
 
-static KEEP void nap(long milliseconds) {
+static KEEP void nap(long milliseconds)
+{
     nanosleep(&(struct timespec){.tv_nsec = milliseconds * 1000000}, NULL);
     sink = 0;
 }
 
-int main(int count, char **arguments) {
+int main(int count, char **arguments)
+{
     const char *scene = count > 1 ? arguments[1] : "";
     calls = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     work((void *)(strcmp(scene, "long") ? 100L : 40000L));
@@ -130,8 +142,8 @@ int main(int count, char **arguments) {
         never();
     printf("{\"leaf\": %ld, \"classify\": %ld, \"relay\": %ld, \"descend\": %ld, \"compare\": %ld, "
            "\"work\": %ld, \"handle\": %ld, \"escape\": %ld, \"never\": %ld}\n",
-           calls->leaf, calls->classify, calls->relay, calls->descend, calls->compare,
-           calls->work, calls->handle, calls->escape, calls->never);
+           calls->leaf, calls->classify, calls->relay, calls->descend, calls->compare, calls->work,
+           calls->handle, calls->escape, calls->never);
     fflush(stdout);
     if (!strcmp(scene, "crash"))
         ((void (*)(void))sink)();

@@ -10,7 +10,8 @@
 #include <unistd.h>
 
 /* xor %eax, %eax; 1: inc %eax; cmp $5, %eax; jne 1b; ret */
-static const unsigned char count_to_five[] = {0x31, 0xc0, 0xff, 0xc0, 0x83, 0xf8, 5, 0x75, 0xf9, 0xc3};
+static const unsigned char count_to_five[] = {0x31, 0xc0, 0xff, 0xc0, 0x83,
+                                              0xf8, 5,    0x75, 0xf9, 0xc3};
 /* push $7; pop %rax; ret */
 static const unsigned char seven[] = {0x6a, 7, 0x58, 0xc3};
 

@@ -14,18 +14,15 @@ bool config_valid(u64 config)
     int mtc_period = config >> 14 & 15, cyc_thresh = config >> 19 & 15;
     int psb_period = config >> 24 & 15;
 
-    return !((config & ~known) ||
-             ((config & cyc || cyc_thresh || psb_period) && !CAP("psb_cyc")) ||
-             (psb_period && !(CAP("psb_periods") >> psb_period & 1)) ||
-             (cyc_thresh && !(CAP("cycle_thresholds") >> cyc_thresh & 1)) ||
-             ((config & mtc || mtc_period) &&
-              !(CAP("mtc") && CAP("mtc_periods") >> mtc_period & 1)) ||
-             (config & pwr_evt && !CAP("power_event_trace")) ||
-             (config & event && !CAP("event_trace")) ||
-             (config & notnt && !CAP("tnt_disable")) ||
-             (config & ptw && !CAP("ptwrite")) ||
-             (config & fup_on_ptw && !(config & ptw)) ||
-             (config & branch && !(config & pt)));
+    return !(
+        (config & ~known) || ((config & cyc || cyc_thresh || psb_period) && !CAP("psb_cyc")) ||
+        (psb_period && !(CAP("psb_periods") >> psb_period & 1)) ||
+        (cyc_thresh && !(CAP("cycle_thresholds") >> cyc_thresh & 1)) ||
+        ((config & mtc || mtc_period) && !(CAP("mtc") && CAP("mtc_periods") >> mtc_period & 1)) ||
+        (config & pwr_evt && !CAP("power_event_trace")) ||
+        (config & event && !CAP("event_trace")) || (config & notnt && !CAP("tnt_disable")) ||
+        (config & ptw && !CAP("ptwrite")) || (config & fup_on_ptw && !(config & ptw)) ||
+        (config & branch && !(config & pt)));
 }
 
 /* Checks "ACTION START[/SIZE][@FILE],..." and returns 0 or an errno. */

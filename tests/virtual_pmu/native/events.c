@@ -190,8 +190,8 @@ long map_aux(struct event *event, u64 length, int prot, u64 offset)
 
 static void release_aux(struct ring *ring)
 {
-    note("done cpu=%d fed=%lu dropped=%lu pending=%lu\n", ring->cpu, ring->aux_head,
-         ring->dropped, ring->due - MIN(ring->taken, ring->due));
+    note("done cpu=%d fed=%lu dropped=%lu pending=%lu\n", ring->cpu, ring->aux_head, ring->dropped,
+         ring->due - MIN(ring->taken, ring->due));
     RAW(munmap, ring->aux, ring->aux_size);
     RAW(munmap, ring->aux_charge, PAGE + ring->aux_size);
     RAW(close, ring->trace_fd);

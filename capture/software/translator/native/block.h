@@ -4,16 +4,24 @@
 
 /* As in instructions.py. The kinds after SYSCALL are left to single-stepping. */
 enum kind {
-	PLAIN, CONDITIONAL, COUNTED, JUMP, CALL, INDIRECT_JUMP, INDIRECT_CALL, NEAR_RETURN, SYSCALL,
+    PLAIN,
+    CONDITIONAL,
+    COUNTED,
+    JUMP,
+    CALL,
+    INDIRECT_JUMP,
+    INDIRECT_CALL,
+    NEAR_RETURN,
+    SYSCALL,
 };
 
 struct instruction {
-	const uint8_t *bytes;
-	uint64_t ip, next;
-	uint64_t target; /* of a direct branch, or of an operand that is relative to rip */
-	enum kind kind;
-	bool rip_relative;
-	bool stores; /* set only in code that can change */
+    const uint8_t *bytes;
+    uint64_t ip, next;
+    uint64_t target; /* of a direct branch, or of an operand that is relative to rip */
+    enum kind kind;
+    bool rip_relative;
+    bool stores; /* set only in code that can change */
 };
 
 #define MOST_INSTRUCTIONS 128
@@ -21,9 +29,9 @@ struct instruction {
 #define LARGEST_TRANSLATION 32768 /* bytes, of a block and a landing */
 
 struct block {
-	struct instruction instructions[MOST_INSTRUCTIONS];
-	unsigned count;
-	bool can_change;
+    struct instruction instructions[MOST_INSTRUCTIONS];
+    unsigned count;
+    bool can_change;
 };
 
 void translate_block(struct assembler *a, const struct block *block);

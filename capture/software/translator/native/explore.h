@@ -4,12 +4,12 @@
 
 /* A stretch of the program's code: the fields of cache.py's Source. */
 struct source {
-	PyObject *decoder;
-	const uint8_t *code;
-	Py_ssize_t size;
-	unsigned long long address;
-	PyObject *born;      /* an int, or a function of a block's size that returns one */
-	PyObject *may_store; /* a function of an instruction, or None if the code cannot change */
+    PyObject *decoder;
+    const uint8_t *code;
+    Py_ssize_t size;
+    unsigned long long address;
+    PyObject *born;      /* an int, or a function of a block's size that returns one */
+    PyObject *may_store; /* a function of an instruction, or None if the code cannot change */
 };
 
 extern PyObject *kinds; /* bytes: an enum kind for each of iced's codes */
@@ -21,4 +21,4 @@ bool explore_init(void);
  * Calls and jumps that leave `source` are added to the list `beyond`.
  */
 void explore(struct assembler *a, const struct source *source, uint64_t ip, unsigned budget,
-	     PyObject *beyond);
+             PyObject *beyond);

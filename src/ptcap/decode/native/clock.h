@@ -15,7 +15,7 @@ typedef struct {
 
 typedef struct {
     ClockSettings settings;
-    uint64_t now; /* never runs backwards; 0 until the first TSC */
+    uint64_t now;     /* never runs backwards; 0 until the first TSC */
     uint64_t earlier; /* what `now` was before the last TSC */
     uint64_t tsc, cycle_origin, cycles;
     uint64_t crystal_origin, crystal_ticks;

@@ -39,7 +39,7 @@ uint64_t *table_insert(Table *table, uint64_t first, uint64_t second)
         if (!(larger.entries = calloc(larger.capacity, sizeof(Entry))))
             return out_of_memory();
         FOR_EACH_ENTRY(entry, table)
-            *table_probe(&larger, entry->first, entry->second) = *entry;
+        *table_probe(&larger, entry->first, entry->second) = *entry;
         free(table->entries);
         *table = larger;
     }

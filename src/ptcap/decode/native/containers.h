@@ -64,7 +64,7 @@ static inline uint64_t *table_at(Table *table, uint64_t first, uint64_t second)
     return entry && entry->first ? &entry->value : table_insert(table, first, second);
 }
 
-#define FOR_EACH_ENTRY(entry, table) \
-    for (Entry *entry = (table)->entries; \
-         entry && entry < (table)->entries + (table)->capacity; entry++) \
+#define FOR_EACH_ENTRY(entry, table)                                                             \
+    for (Entry *entry = (table)->entries; entry && entry < (table)->entries + (table)->capacity; \
+         entry++)                                                                                \
         if (entry->first)

@@ -11,7 +11,8 @@ typedef struct {
 
 static void expand_runs(Output *output)
 {
-    FOR_EACH_ENTRY(entry, &output->runs) {
+    FOR_EACH_ENTRY(entry, &output->runs)
+    {
         Block *block = (Block *)entry->first;
         Bits bits = entry->second;
         for (unsigned left = block->runs[bits].instructions; left;) {
@@ -31,13 +32,15 @@ PyObject *coverage_take(Output *output)
     Buffer ranges = {0}, edges = {0};
 
     expand_runs(output);
-    FOR_EACH_ENTRY(entry, &output->ranges) {
+    FOR_EACH_ENTRY(entry, &output->ranges)
+    {
         const Block *block = (Block *)entry->first;
         APPEND(&ranges, Range, (uintptr_t)block->graph, block->offset,
                block->offset + block_prefix(block, entry->second - 1),
                block_prefix(block, entry->second), entry->second == block->count, entry->value);
     }
-    FOR_EACH_ENTRY(entry, &output->edges) {
+    FOR_EACH_ENTRY(entry, &output->edges)
+    {
         const Block *source = (Block *)entry->first, *target = (Block *)(entry->second & ~1ull);
         APPEND(&edges, Edge, (uintptr_t)source->graph,
                source->offset + block_prefix(source, source->count - 1), (uintptr_t)target->graph,

@@ -8,7 +8,10 @@ void event_reader_init(EventReader *reader, const void *data, size_t size, unsig
     packet_reader_init(&reader->packets, data, size, errata);
 }
 
-static bool is_timing(unsigned kind) { return kind >= PACKET_TSC && kind <= PACKET_CBR; }
+static bool is_timing(unsigned kind)
+{
+    return kind >= PACKET_TSC && kind <= PACKET_CBR;
+}
 
 /* The next packet that is not about time. */
 static inline void next_packet(EventReader *reader, Packet *packet)

@@ -8,13 +8,16 @@ static bool has_erratum(const Flow *flow, unsigned erratum)
 }
 
 /* Nothing has run since the trace gave an address to start from. */
-static bool is_fresh(const Flow *flow) { return flow->arrival.kind == RECORD_RESUME; }
+static bool is_fresh(const Flow *flow)
+{
+    return flow->arrival.kind == RECORD_RESUME;
+}
 
 static void turn_off(Flow *flow, RecordKind departure, bool interrupted)
 {
     flow_commit(flow);
-    flow->departure = (Record){departure, interrupted ? flow->word_bits : 0, flow->ip,
-                               .time = flow->time};
+    flow->departure =
+        (Record){departure, interrupted ? flow->word_bits : 0, flow->ip, .time = flow->time};
     flow->state = FLOW_OFF;
 }
 

@@ -27,8 +27,14 @@ static Block *disassemble(Graph *graph, uint64_t offset, unsigned word_bits)
     if (count > LONGEST_BLOCK || ending > ENDS_STRADDLING || !count != (ending >= ENDS_MISSING)) {
         PyErr_SetString(PyExc_ValueError, "not a block");
     } else if ((block = malloc(sizeof(Block) + count))) {
-        *block = (Block){.graph = graph, .function = function, .offset = offset, .target = target,
-                         .count = count, .ending = ending, .flags = flags, .word_bits = word_bits};
+        *block = (Block){.graph = graph,
+                         .function = function,
+                         .offset = offset,
+                         .target = target,
+                         .count = count,
+                         .ending = ending,
+                         .flags = flags,
+                         .word_bits = word_bits};
         memcpy(block->lengths, lengths, count);
         block->size = block_prefix(block, count);
     } else {
@@ -117,7 +123,8 @@ static int graph_init(Graph *graph, PyObject *arguments, PyObject *Py_UNUSED(key
 
 static void graph_dealloc(Graph *graph)
 {
-    FOR_EACH_ENTRY(entry, &graph->blocks) {
+    FOR_EACH_ENTRY(entry, &graph->blocks)
+    {
         Block *block = (Block *)entry->value;
         if (block)
             free(block->runs);
@@ -128,15 +135,15 @@ static void graph_dealloc(Graph *graph)
 }
 
 PyTypeObject GraphType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "ptcap.decode._native.Graph",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ptcap.decode._native.Graph",
     .tp_basicsize = sizeof(Graph),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
     .tp_init = (initproc)graph_init,
     .tp_dealloc = (destructor)graph_dealloc,
-    .tp_members = (PyMemberDef[]){
-        {"bytes_held", T_PYSSIZET, offsetof(Graph, bytes_held), READONLY, NULL},
-        {0},
-    },
+    .tp_members =
+        (PyMemberDef[]){
+            {"bytes_held", T_PYSSIZET, offsetof(Graph, bytes_held), READONLY, NULL},
+            {0},
+        },
 };

@@ -22,8 +22,8 @@ static void flow_dealloc(FlowObject *self)
 
 static PyObject *flow_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    static char *names[] = {"data", "host", "mode", "limit", "errata", "has_branches", "clock",
-                            "time", "returns", NULL};
+    static char *names[] = {"data",         "host",  "mode", "limit",   "errata",
+                            "has_branches", "clock", "time", "returns", NULL};
     FlowObject *self = (FlowObject *)type->tp_alloc(type, 0);
     PyObject *host, *returns;
     ClockSettings clock;
@@ -123,26 +123,27 @@ static PyObject *returns(FlowObject *self, PyObject *Py_UNUSED(arguments))
 }
 
 static PyTypeObject FlowType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "ptcap.decode._native.Flow",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ptcap.decode._native.Flow",
     .tp_basicsize = sizeof(FlowObject),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = flow_new,
     .tp_dealloc = (destructor)flow_dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"run", (PyCFunction)run, METH_O, NULL},
-        {"leave_thread", (PyCFunction)leave_thread, METH_NOARGS, NULL},
-        {"forget", (PyCFunction)forget, METH_VARARGS, NULL},
-        {"take", (PyCFunction)take, METH_NOARGS, NULL},
-        {"take_coverage", (PyCFunction)take_coverage, METH_NOARGS, NULL},
-        {"returns", (PyCFunction)returns, METH_NOARGS, NULL},
-        {0},
-    },
-    .tp_members = (PyMemberDef[]){
-        {"now", T_ULONGLONG, offsetof(FlowObject, flow.events.clock.now), READONLY, NULL},
-        {"graphs", T_OBJECT, offsetof(FlowObject, flow.space.graphs), READONLY, NULL},
-        {0},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"run", (PyCFunction)run, METH_O, NULL},
+            {"leave_thread", (PyCFunction)leave_thread, METH_NOARGS, NULL},
+            {"forget", (PyCFunction)forget, METH_VARARGS, NULL},
+            {"take", (PyCFunction)take, METH_NOARGS, NULL},
+            {"take_coverage", (PyCFunction)take_coverage, METH_NOARGS, NULL},
+            {"returns", (PyCFunction)returns, METH_NOARGS, NULL},
+            {0},
+        },
+    .tp_members =
+        (PyMemberDef[]){
+            {"now", T_ULONGLONG, offsetof(FlowObject, flow.events.clock.now), READONLY, NULL},
+            {"graphs", T_OBJECT, offsetof(FlowObject, flow.space.graphs), READONLY, NULL},
+            {0},
+        },
 };
 
 extern PyMethodDef SCAN_FUNCTIONS[], SIEVE_FUNCTIONS[];
@@ -150,25 +151,27 @@ extern PyTypeObject PacketsType;
 
 static void add_constants(PyObject *module)
 {
-    static const struct { const char *name; long value; } CONSTANTS[] = {
+    static const struct {
+        const char *name;
+        long value;
+    } CONSTANTS[] = {
 #define CONSTANT(name) {#name, name},
 #define X(name) CONSTANT(ENDS_##name)
         ENDINGS(X)
 #undef X
 #define X(name) CONSTANT(MODE_##name)
-        MODES(X)
+            MODES(X)
 #undef X
 #define X(name) CONSTANT(RECORD_##name)
-        RECORD_KINDS(X)
+                RECORD_KINDS(X)
 #undef X
 #define X(name) CONSTANT(GAP_##name)
-        GAP_CAUSES(X)
+                    GAP_CAUSES(X)
 #undef X
-        CONSTANT(BLOCK_ENTRY) CONSTANT(BLOCK_VAGUE) CONSTANT(BLOCK_NOWHERE)
-        CONSTANT(STOP_END) CONSTANT(STOP_FULL) CONSTANT(STOP_CONTEXT)
-        CONSTANT(ERRATUM_BDM64) CONSTANT(ERRATUM_SKD007) CONSTANT(ERRATUM_SKD022)
-        CONSTANT(ERRATUM_SKL014)
-    };
+                        CONSTANT(BLOCK_ENTRY) CONSTANT(BLOCK_VAGUE) CONSTANT(BLOCK_NOWHERE)
+                            CONSTANT(STOP_END) CONSTANT(STOP_FULL) CONSTANT(STOP_CONTEXT)
+                                CONSTANT(ERRATUM_BDM64) CONSTANT(ERRATUM_SKD007)
+                                    CONSTANT(ERRATUM_SKD022) CONSTANT(ERRATUM_SKL014)};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(CONSTANTS) && !PyErr_Occurred(); index++)
         PyModule_AddIntConstant(module, CONSTANTS[index].name, CONSTANTS[index].value);
 #define X(name, text) text "\n"

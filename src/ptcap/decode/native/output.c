@@ -51,8 +51,8 @@ PyObject *output_take(Output *output, uint64_t time)
     if (PyErr_Occurred())
         return NULL;
     Buffer *bulk = output->mode == MODE_PROFILE ? &output->tree.nodes : &output->addresses;
-    PyObject *taken = Py_BuildValue("NNK", buffer_take(&output->log), buffer_take(bulk),
-                                    output->instructions);
+    PyObject *taken =
+        Py_BuildValue("NNK", buffer_take(&output->log), buffer_take(bulk), output->instructions);
     table_free(&output->tree.children);
     output->tree.nodes.size = 0;
     output->root = output->node = tree_add(&output->tree, 0, 0);

@@ -4,32 +4,32 @@
 #include "graph.h"
 #include "tree.h"
 
-#define MODES(X) \
-    X(ADDRESSES) /* bulk: the address of each instruction */ \
-    X(BLOCKS)    /* log: each block */ \
-    X(CALLS)     /* log: each transfer */ \
+#define MODES(X)                                                                 \
+    X(ADDRESSES) /* bulk: the address of each instruction */                     \
+    X(BLOCKS)    /* log: each block */                                           \
+    X(CALLS)     /* log: each transfer */                                        \
     X(PROFILE)   /* bulk: nodes. log: the transfers that need the whole stack */ \
-    X(COVERAGE)  /* counts, taken at the end */ \
+    X(COVERAGE)  /* counts, taken at the end */                                  \
     X(PTWRITES)  /* log: each value */
 
 /* Every mode logs gaps. */
-#define RECORD_KINDS(X) \
-    /*             address    subject     other              detail      */ \
-    X(CALL)     /* target     function    return address     block flags */ \
-    X(RETURN)   /* the same for each transfer, down to RESUME */ \
-    X(JUMP)     /* into another function */ \
-    X(UNWIND)   /* likewise, but indirectly and into its middle */ \
-    X(TRAP)     /* an interrupt or a far call, whose handler is traced */ \
-    X(UNTRAP)   /* a far return */ \
-    X(RESUME)   /* tracing is on again; `other` is the time before the last TSC */ \
-    X(SUSPEND)  /* where to resume                           word bits if interrupted */ \
-    X(EXIT)     /* the function returned or jumped to code that is not traced */ \
-    X(GAP)      /* last known  offset in the trace           cause       */ \
-    X(BLOCK)    /* start       graph      offset in it       count | word bits << 16 */ \
-    X(PTWRITE)  /* its own     value                         bytes       */ \
-    X(GRAFT)    /*             first node last node + 1: a subtree of the top frame's node */ \
-    X(UNSEAT)   /* the top frame leaves, and the next FRAME takes its place */ \
-    X(FRAME)    /*             function   return address: a call that is still open */
+#define RECORD_KINDS(X)                                                                      \
+    /*             address    subject     other              detail      */                  \
+    X(CALL)    /* target     function    return address     block flags */                   \
+    X(RETURN)  /* the same for each transfer, down to RESUME */                              \
+    X(JUMP)    /* into another function */                                                   \
+    X(UNWIND)  /* likewise, but indirectly and into its middle */                            \
+    X(TRAP)    /* an interrupt or a far call, whose handler is traced */                     \
+    X(UNTRAP)  /* a far return */                                                            \
+    X(RESUME)  /* tracing is on again; `other` is the time before the last TSC */            \
+    X(SUSPEND) /* where to resume                           word bits if interrupted */      \
+    X(EXIT)    /* the function returned or jumped to code that is not traced */              \
+    X(GAP)     /* last known  offset in the trace           cause       */                   \
+    X(BLOCK)   /* start       graph      offset in it       count | word bits << 16 */       \
+    X(PTWRITE) /* its own     value                         bytes       */                   \
+    X(GRAFT)   /*             first node last node + 1: a subtree of the top frame's node */ \
+    X(UNSEAT)  /* the top frame leaves, and the next FRAME takes its place */                \
+    X(FRAME)   /*             function   return address: a call that is still open */
 
 #define GAP_CAUSES(X) \
     X(OVERFLOW) X(MISSING_CODE) X(BAD_INSTRUCTION) X(BAD_PACKET) X(MISMATCH) X(UNKNOWN_RETURN)

@@ -3,14 +3,24 @@
 
 #include <string.h>
 
-enum { OPCODE_PAD = 0x00, OPCODE_EXTENDED = 0x02, OPCODE_TSC = 0x19, OPCODE_MTC = 0x59,
-       OPCODE_MODE = 0x99, OPCODE_TRIG = 0xd9, EXTENDED_OVF = 0xf3, MNT_LEAF = 0x88 };
+enum {
+    OPCODE_PAD = 0x00,
+    OPCODE_EXTENDED = 0x02,
+    OPCODE_TSC = 0x19,
+    OPCODE_MTC = 0x59,
+    OPCODE_MODE = 0x99,
+    OPCODE_TRIG = 0xd9,
+    EXTENDED_OVF = 0xf3,
+    MNT_LEAF = 0x88
+};
 
 static const uint8_t PSB[PSB_SIZE] = {2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82,
                                       2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82};
 
 /* By the byte that follows OPCODE_EXTENDED. The payload is what lies between header and size. */
-static const struct { uint8_t kind, header, size; } EXTENDED[256] = {
+static const struct {
+    uint8_t kind, header, size;
+} EXTENDED[256] = {
     [0x82] = {PACKET_PSB, 16, 16},  [0x23] = {PACKET_PSBEND, 2, 2}, [0xa3] = {PACKET_TNT, 2, 8},
     [0x43] = {PACKET_PIP, 2, 8},    [0xc8] = {PACKET_VMCS, 2, 7},   [0x73] = {PACKET_TMA, 2, 7},
     [0x03] = {PACKET_CBR, 2, 4},    [0xf3] = {PACKET_OVF, 2, 2},    [0x83] = {PACKET_STOP, 2, 2},
@@ -22,11 +32,11 @@ static const struct { uint8_t kind, header, size; } EXTENDED[256] = {
 };
 
 /* The packets that may come between the items of a block without ending it. */
-static const uint64_t WITHIN_BLOCK =
-    1ull << PACKET_PAD | 1ull << PACKET_TSC | 1ull << PACKET_TMA | 1ull << PACKET_MTC |
-    1ull << PACKET_CYC | 1ull << PACKET_CBR | 1ull << PACKET_FUP | 1ull << PACKET_MNT |
-    1ull << PACKET_EXSTOP | 1ull << PACKET_PWRE | 1ull << PACKET_PWRX | 1ull << PACKET_BIP |
-    1ull << PACKET_BBP;
+static const uint64_t WITHIN_BLOCK = 1ull << PACKET_PAD | 1ull << PACKET_TSC | 1ull << PACKET_TMA |
+                                     1ull << PACKET_MTC | 1ull << PACKET_CYC | 1ull << PACKET_CBR |
+                                     1ull << PACKET_FUP | 1ull << PACKET_MNT |
+                                     1ull << PACKET_EXSTOP | 1ull << PACKET_PWRE |
+                                     1ull << PACKET_PWRX | 1ull << PACKET_BIP | 1ull << PACKET_BBP;
 
 /* The first PSB from `at` on, or the end. A payload can end as a PSB begins, so of a longer
  * run of the pattern only whole PSBs counted from its end are taken. */
@@ -171,17 +181,26 @@ static inline PacketKind read_packet(PacketReader *reader, Packet *packet)
     if ((header & 3) == 3)
         return read_cycles(reader, packet);
     switch (header & 0x1f) {
-    case 0x0d: return read_address(reader, packet, PACKET_TIP);
-    case 0x11: return read_address(reader, packet, PACKET_PGE);
-    case 0x01: return read_address(reader, packet, PACKET_PGD);
-    case 0x1d: return read_address(reader, packet, PACKET_FUP);
+    case 0x0d:
+        return read_address(reader, packet, PACKET_TIP);
+    case 0x11:
+        return read_address(reader, packet, PACKET_PGE);
+    case 0x01:
+        return read_address(reader, packet, PACKET_PGD);
+    case 0x1d:
+        return read_address(reader, packet, PACKET_FUP);
     }
     switch (header) {
-    case OPCODE_PAD: return PACKET_PAD;
-    case OPCODE_EXTENDED: return read_extended(reader, packet);
-    case OPCODE_TSC: return take(reader, packet, PACKET_TSC, 1, 8);
-    case OPCODE_MTC: return take(reader, packet, PACKET_MTC, 1, 2);
-    case OPCODE_MODE: return read_mode(reader, packet);
+    case OPCODE_PAD:
+        return PACKET_PAD;
+    case OPCODE_EXTENDED:
+        return read_extended(reader, packet);
+    case OPCODE_TSC:
+        return take(reader, packet, PACKET_TSC, 1, 8);
+    case OPCODE_MTC:
+        return take(reader, packet, PACKET_MTC, 1, 2);
+    case OPCODE_MODE:
+        return read_mode(reader, packet);
     case OPCODE_TRIG: {
         bool counted = reader->end - reader->at > 1 && reader->at[1] & 0x40;
         return take(reader, packet, PACKET_TRIG, 1, counted ? 5 : 3);

@@ -7,21 +7,22 @@
 
 #define PSB_SIZE 16
 
-#define PACKET_KINDS(X) \
-    X(PAD, "PAD") X(PSB, "PSB") X(PSBEND, "PSBEND") X(TNT, "TNT") X(TIP, "TIP") \
-    X(PGE, "TIP.PGE") X(PGD, "TIP.PGD") X(FUP, "FUP") X(EXEC, "MODE.Exec") X(TSX, "MODE.TSX") \
-    X(PIP, "PIP") X(VMCS, "VMCS") X(TSC, "TSC") X(TMA, "TMA") X(MTC, "MTC") X(CYC, "CYC") \
-    X(CBR, "CBR") X(OVF, "OVF") X(STOP, "TraceStop") X(MNT, "MNT") X(PTW, "PTW") \
-    X(EXSTOP, "EXSTOP") X(MWAIT, "MWAIT") X(PWRE, "PWRE") X(PWRX, "PWRX") X(BBP, "BBP") \
-    X(BIP, "BIP") X(BEP, "BEP") X(CFE, "CFE") X(EVD, "EVD") X(TRIG, "TRIG") \
-    X(BAD, "bad")         /* from bytes that are no packet up to the next PSB */ \
-    X(SKIPPED, "skipped") /* before the first PSB, or a packet that the end cuts short */
+#define PACKET_KINDS(X)                                                                            \
+    X(PAD, "PAD")                                                                                  \
+    X(PSB, "PSB") X(PSBEND, "PSBEND") X(TNT, "TNT") X(TIP, "TIP") X(PGE, "TIP.PGE")                \
+        X(PGD, "TIP.PGD") X(FUP, "FUP") X(EXEC, "MODE.Exec") X(TSX, "MODE.TSX") X(PIP, "PIP")      \
+            X(VMCS, "VMCS") X(TSC, "TSC") X(TMA, "TMA") X(MTC, "MTC") X(CYC, "CYC") X(CBR, "CBR")  \
+                X(OVF, "OVF") X(STOP, "TraceStop") X(MNT, "MNT") X(PTW, "PTW") X(EXSTOP, "EXSTOP") \
+                    X(MWAIT, "MWAIT") X(PWRE, "PWRE") X(PWRX, "PWRX") X(BBP, "BBP") X(BIP, "BIP")  \
+                        X(BEP, "BEP") X(CFE, "CFE") X(EVD, "EVD") X(TRIG, "TRIG")                  \
+                            X(BAD, "bad") /* from bytes that are no packet up to the next PSB */   \
+        X(SKIPPED, "skipped") /* before the first PSB, or a packet that the end cuts short */
 
 typedef enum {
 #define X(name, text) PACKET_##name,
     PACKET_KINDS(X)
 #undef X
-    PACKET_END
+        PACKET_END
 } PacketKind;
 
 /* Errata that make one valid stream look like another, so that the CPU must be known. The
@@ -44,7 +45,10 @@ typedef struct {
     bool synchronized;
 } PacketReader;
 
-static inline bool is_short_tnt(uint8_t header) { return !(header & 1) && header > 2; }
+static inline bool is_short_tnt(uint8_t header)
+{
+    return !(header & 1) && header > 2;
+}
 
 void packet_reader_init(PacketReader *reader, const void *data, size_t size, unsigned errata);
 void packet_next(PacketReader *reader, Packet *packet);

@@ -38,8 +38,7 @@ static PyObject *packets_next(Packets *self)
 }
 
 PyTypeObject PacketsType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "ptcap.decode._native.Packets",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ptcap.decode._native.Packets",
     .tp_basicsize = sizeof(Packets),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = packets_new,
@@ -50,7 +49,9 @@ PyTypeObject PacketsType = {
 
 static PyObject *count_packets(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    struct { uint64_t packets, bytes; } counts[PACKET_END] = {0};
+    struct {
+        uint64_t packets, bytes;
+    } counts[PACKET_END] = {0};
     uint64_t tsc = 0;
     PacketReader reader;
     Packet packet;

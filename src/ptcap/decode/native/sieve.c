@@ -23,7 +23,10 @@ static uint64_t position(const Sieve *sieve, const Record *record)
     return sieve->by_time ? record->time : record->instructions;
 }
 
-static uint64_t distance(uint64_t from, uint64_t to) { return to > from ? to - from : 0; }
+static uint64_t distance(uint64_t from, uint64_t to)
+{
+    return to > from ? to - from : 0;
+}
 
 static void keep(Sieve *sieve, Record record)
 {
@@ -116,8 +119,8 @@ static PyObject *sift_calls(PyObject *Py_UNUSED(module), PyObject *arguments)
     Py_buffer log;
 
     if (!PyArg_ParseTuple(arguments, "y*KpKK(KK)y*w*", &log, &sieve.function, &sieve.by_time,
-                          &sieve.least, &sieve.least_wait, &sieve.first, &sieve.last,
-                          &sieve.limits, &sieve.counts))
+                          &sieve.least, &sieve.least_wait, &sieve.first, &sieve.last, &sieve.limits,
+                          &sieve.counts))
         return NULL;
     if (sieve.counts.len < (Py_ssize_t)sizeof(uint64_t) || sieve.counts.len != sieve.limits.len) {
         PyErr_SetString(PyExc_ValueError, "each limit needs one count");

@@ -16,7 +16,10 @@ typedef struct {
     PyObject *graphs; /* every graph met, by its id, which keeps their blocks alive */
     Buffer windows;   /* those in force, by address */
     uint64_t era;     /* goes up when windows are dropped, in steps that leave room for a mode */
-    struct { uint64_t address, stamp; Place place; } recent[RECENT_ADDRESSES];
+    struct {
+        uint64_t address, stamp;
+        Place place;
+    } recent[RECENT_ADDRESSES];
 } Space;
 
 Place space_search(Space *space, uint64_t address, unsigned word_bits);

@@ -107,17 +107,17 @@ static PyObject *nodes(TreeObject *self, PyObject *Py_UNUSED(arguments))
 }
 
 PyTypeObject TreeType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "ptcap.decode._native.Tree",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ptcap.decode._native.Tree",
     .tp_basicsize = sizeof(TreeObject),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = new,
     .tp_dealloc = (destructor)dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"child", (PyCFunction)child, METH_VARARGS, NULL},
-        {"wait_at", (PyCFunction)wait_at, METH_VARARGS, NULL},
-        {"graft", (PyCFunction)graft, METH_VARARGS, NULL},
-        {"nodes", (PyCFunction)nodes, METH_NOARGS, NULL},
-        {0},
-    },
+    .tp_methods =
+        (PyMethodDef[]){
+            {"child", (PyCFunction)child, METH_VARARGS, NULL},
+            {"wait_at", (PyCFunction)wait_at, METH_VARARGS, NULL},
+            {"graft", (PyCFunction)graft, METH_VARARGS, NULL},
+            {"nodes", (PyCFunction)nodes, METH_NOARGS, NULL},
+            {0},
+        },
 };

@@ -54,7 +54,10 @@ static inline Block *arrive(Flow *flow)
 }
 
 /* The block at `ip`, with the way there accounted for. */
-Block *flow_arrive(Flow *flow) { return arrive(flow); }
+Block *flow_arrive(Flow *flow)
+{
+    return arrive(flow);
+}
 
 static inline void execute(Flow *flow, Block *block, unsigned count)
 {
@@ -140,7 +143,10 @@ static inline bool go_on(Flow *flow, Block *block, Walk *walk)
 }
 
 /* Run a block that needs nothing from the trace. Any other is in the way, and loses the flow. */
-bool flow_go_on(Flow *flow, Block *block, Walk *walk) { return go_on(flow, block, walk); }
+bool flow_go_on(Flow *flow, Block *block, Walk *walk)
+{
+    return go_on(flow, block, walk);
+}
 
 /* Run up to the instruction at `ip`. The block that holds it is left whole, with `passed` set. */
 bool flow_reach(Flow *flow, uint64_t ip)
@@ -163,9 +169,9 @@ bool flow_reach(Flow *flow, uint64_t ip)
 static void branch_to_target(Flow *flow, Block *block)
 {
     static const RecordKind KINDS[] = {
-        [ENDS_RETURN] = RECORD_RETURN, [ENDS_INDIRECT_JUMP] = RECORD_UNWIND,
+        [ENDS_RETURN] = RECORD_RETURN,      [ENDS_INDIRECT_JUMP] = RECORD_UNWIND,
         [ENDS_INDIRECT_CALL] = RECORD_CALL, [ENDS_FAR_JUMP] = RECORD_JUMP,
-        [ENDS_FAR_CALL] = RECORD_TRAP, [ENDS_FAR_RETURN] = RECORD_UNTRAP,
+        [ENDS_FAR_CALL] = RECORD_TRAP,      [ENDS_FAR_RETURN] = RECORD_UNTRAP,
         [ENDS_VM_ENTRY] = RECORD_TRAP,
     };
     uint64_t predicted;

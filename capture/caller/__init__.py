@@ -1,0 +1,1 @@
+"""What runs in the caller's process: starting a supervisor, and asking it to record."""

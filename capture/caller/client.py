@@ -1,0 +1,96 @@
+"""The caller's handle on a supervisor process."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+
+from ptcap.capture.supervisor.channel import Channel, Control, Record
+from ptcap.errors import PtcapError, RecordingError
+
+# The supervisor finds ptcap wherever the caller did, but is not misled by the caller's scripts.
+# It makes little cyclic garbage, and collects that between recordings.
+_BOOTSTRAP = (
+    "import gc, sys; gc.disable(); sys.path += sys.argv[2:]; "
+    "from ptcap.capture.supervisor.server import main; main(int(sys.argv[1]))"
+)
+
+
+class Client:
+    """Starts a supervisor, which lives until `close`, or until this process dies."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            arguments = [str(theirs.fileno()), *filter(None, map(str, sys.path))]
+            # In a group of its own, it outlives whatever is sent to the caller's. The target
+            # rejoins the caller's group, which it cannot if that lies outside this pid namespace.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0 if os.getpgrp() else None,
+            )
+        self.pid = self._process.pid
+        self.last_error: PtcapError | None = None  # after which the supervisor is ready for more
+        self._channel = Channel(ours)
+        self._sending = threading.Lock()
+        self._owner = os.getpid()
+        self._closer = weakref.finalize(self, _close, self._channel, self._process, self._owner)
+
+    @property
+    def closed(self) -> bool:
+        """Also true in a fork of the caller, which must start a supervisor of its own."""
+        return not self._closer.alive or os.getpid() != self._owner
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def send(self, message: Record | Control) -> None:
+        command = message.command if isinstance(message, Record) else None
+        with self._sending:
+            if not self.closed:
+                self._channel.send(message, list(command.descriptors.values()) if command else ())
+
+    def receive(self) -> object:
+        """The supervisor's next message. An error of its own is raised here."""
+        message, _ = self._channel.receive()
+        if message is None:
+            self.close()
+            raise RecordingError(
+                f"ptcap's supervisor process ended with status {self._process.returncode}",
+                remedy="if it was killed, check the kernel's log for a lack of memory",
+            )
+        if isinstance(message, PtcapError):
+            self.last_error = message
+            raise message
+        return message
+
+    def close(self) -> None:
+        """Have the supervisor finish what it is recording, and wait for it to exit."""
+        with self._sending:
+            self._closer()
+
+
+@functools.cache
+def command_line_client() -> Client:
+    """The command's one client. No socket of its own takes the place of a closed 0, 1 or 2."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # it closes on exec, so the target still finds it closed
+    os.close(descriptor)
+    return Client()
+
+
+def _close(channel: Channel, process: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:
+        channel.hang_up()
+        process.wait()
+    else:
+        channel.close()

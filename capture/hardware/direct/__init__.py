@@ -1,0 +1,1 @@
+"""The direct backend, which opens the events and drains the rings itself."""

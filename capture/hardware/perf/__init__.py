@@ -1,0 +1,1 @@
+"""The perf backend, which has `perf record` write the recording."""

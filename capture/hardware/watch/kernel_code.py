@@ -1,0 +1,100 @@
+"""--kernel: where the kernel's code is, and a copy of it as it runs, patches included."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from ptcap.capture.host import machine
+from ptcap.reader.build.origin import Origin
+from ptcap.reader.elf import loaded_segments
+from ptcap.reader.files import blocks_of
+from ptcap.reader.perfdata.byte_source import FileSource
+from ptcap.reader.problems import Problem
+from ptcap.reader.session import layout
+
+_ELF_HEADER, _PROGRAM_HEADER = struct.Struct("<16sHHIQQQIHHHHHH"), struct.Struct("<II6Q")
+_ET_CORE, _EM_X86_64, _PT_LOAD, _PF_RX = 4, 62, 1, 5
+
+
+class Text(NamedTuple):
+    name: bytes  # as perf names the mapping
+    start: int
+    size: int
+
+
+class Kernel:
+    """The running kernel. `texts` is empty where its addresses are hidden from this user."""
+
+    def __init__(self) -> None:
+        self._symbols = _read("proc/kallsyms")
+        start, end = self._address(b"_text"), self._address(b"_etext")
+        self.texts = [Text(b"[kernel.kallsyms]_text", start, end - start)] if start < end else []
+        for line in _read("proc/modules").splitlines() if self.texts else ():
+            name, size, _, _, _, address, *_ = line.split()
+            self.texts.append(Text(b"[%s]" % name, int(address, 16), int(size)))
+
+    def save(self, directory: Path, origin: Origin) -> None:
+        """Copy its symbols and code into the session, or say why not."""
+        if not self.texts:
+            message = "the kernel hides its addresses from this user, so its code was not saved"
+            origin.problems.append(Problem("missing-kernel", message, remedy="record with sudo"))
+            return
+        symbols, core = directory / layout.KALLSYMS, directory / layout.IMAGES / "kcore"
+        try:
+            core.parent.mkdir(exist_ok=True)
+            with open(symbols, "wb", opener=_private) as file:
+                file.write(self._symbols)
+            origin.kallsyms = symbols
+            self._copy_code(core)
+            origin.kcore = core
+        except OSError as error:
+            core.unlink(missing_ok=True)
+            message = f"the kernel's code could not be copied from /proc/kcore ({error.strerror})"
+            remedy = "record with sudo, on a kernel with CONFIG_PROC_KCORE that is not locked down"
+            origin.problems.append(Problem("missing-kernel", message, remedy=remedy))
+
+    def _address(self, name: bytes) -> int:
+        line = re.search(rb"^([0-9a-f]+) \w %s$" % name, self._symbols, re.MULTILINE)
+        return int(line[1], 16) if line else 0
+
+    def _copy_code(self, path: Path) -> None:
+        """Write a core file with one segment for each text that /proc/kcore has."""
+        with open(os.path.join(machine.ROOT, "proc/kcore"), "rb", buffering=0) as kcore:
+            parts = [
+                (text, segment.offset + text.start - segment.addr)
+                for segment in loaded_segments(FileSource(kcore.fileno()))
+                for text in self.texts
+                if 0 <= text.start - segment.addr <= segment.size - text.size
+            ]
+            with open(path, "wb", opener=_private) as file:
+                file.write(_headers([text for text, _ in parts]))
+                for text, offset in parts:
+                    file.writelines(blocks_of(kcore.fileno(), offset, offset + text.size))
+
+
+def _headers(texts: list[Text]) -> bytes:
+    sizes = (_ELF_HEADER.size, _PROGRAM_HEADER.size, len(texts), 0, 0, 0)
+    headers = _ELF_HEADER.pack(
+        b"\x7fELF\2\1\1", _ET_CORE, _EM_X86_64, 1, 0, _ELF_HEADER.size, 0, 0, *sizes
+    )
+    offset = _ELF_HEADER.size + len(texts) * _PROGRAM_HEADER.size
+    for _, start, size in texts:
+        headers += _PROGRAM_HEADER.pack(_PT_LOAD, _PF_RX, offset, start, 0, size, size, 1)
+        offset += size
+    return headers
+
+
+def _read(name: str) -> bytes:
+    try:
+        return Path(machine.ROOT, name).read_bytes()
+    except OSError:
+        return b""
+
+
+def _private(path: str, flags: int) -> int:
+    """Kernel addresses are for root's eyes."""
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,252 @@
+"""The code in one address space: what it is now, and since when decoders know of it."""
+
+from __future__ import annotations
+
+import copy
+import errno
+import mmap
+import os
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ptcap.capture.software.code.mapped_files import MappedFiles
+from ptcap.capture.software.output.files import Output
+from ptcap.capture.target import procfs
+
+if TYPE_CHECKING:
+    from ptcap.capture.target.code_places import Place
+
+PAGE = 4096
+LONGEST_INSTRUCTION = 15
+
+
+class Page(NamedTuple):
+    """A page of code. A `volatile` one can change with no system call, so it is never cached."""
+
+    data: bytes
+    born: int
+    volatile: bool
+
+
+class _Region(NamedTuple):
+    area: procfs.Area
+    born: int
+    file: int | None  # a descriptor for the file that decoders will read the code from
+    volatile: bool
+
+
+class Watchlist(NamedTuple):
+    filters: Sequence[Place]
+    triggers: Sequence[Place]
+
+
+class Space:
+    """Finds code as threads reach it, and saves whatever differs from the mapped files."""
+
+    def __init__(
+        self, pid: int, tid: int, output: Output, files: MappedFiles, watch: Watchlist
+    ) -> None:
+        self.pids = {pid}  # more than one after a vfork
+        self.ranges = b""  # the filter, for the encoder
+        self.triggers: set[int] = set()
+        self.boundaries: list[int] = []  # triggers, and the ends of the filter's ranges
+        self.on_change: Callable[[int, int, bytes | None], None] = lambda *_: None
+        self._output, self._files, self._watch = output, files, watch
+        self._open(tid)
+        self._regions: list[_Region] = []
+        self._stable: dict[int, Page] = {}
+        self._saved: dict[int, Page] = {}  # the newest saved version of each page
+        self._writable_files: set[int] = set()  # inodes
+        self._all_volatile = False
+
+    def fork(self, pid: int) -> Space:
+        child = copy.copy(self)
+        child.pids, child.on_change = {pid}, lambda *_: None
+        child._open(pid)
+        for name in ("_regions", "_stable", "_saved", "_writable_files"):
+            setattr(child, name, copy.copy(getattr(self, name)))
+        return child
+
+    def close(self) -> None:
+        os.close(self._memory)
+        self._maps.close()
+
+    def read(self, address: int, size: int) -> bytes:
+        """As much as can be read."""
+        try:
+            return os.pread(self._memory, size, address)
+        except (OSError, OverflowError):
+            return b""
+
+    def write(self, address: int, data: bytes) -> None:
+        os.pwrite(self._memory, data, address)
+
+    def page(self, address: int, tid: int | None = None) -> Page | None:
+        """The executable page at `address`. With a `tid`, unknown ones are looked for in /proc."""
+        address &= -PAGE
+        if page := self._stable.get(address):
+            return page
+        if not self._region(address) and tid:
+            self.discover(tid)
+        region = self._region(address)
+        if not region or len(data := self.read(address, PAGE)) < PAGE:
+            return None
+        if region.volatile:
+            return Page(data, 0, True)
+        page = self._stable[address] = Page(data, self.publish(address, data, 0, PAGE), False)
+        return page
+
+    def is_stable(self, address: int) -> bool:
+        region = self._region(address)
+        return region is not None and not region.volatile
+
+    def publish(self, address: int, data: bytes, start: int, end: int) -> int:
+        """Make sure that decoders see `data[start:end]` in a page, and return from when they do."""
+        region = self._region(address)
+        assert region
+        known = self._saved.get(address)
+        if not known and region.area.name == b"[vdso]" and not region.volatile:
+            return region.born
+        if not known and region.file is not None:
+            offset = region.area.offset + address - region.area.start
+            known = Page(os.pread(region.file, PAGE, offset).ljust(PAGE, b"\0"), region.born, True)
+        if not known or known.data[start:end] != data[start:end]:
+            self._output.code_replaced |= known is not None
+            born = self._output.generated(self.pids, address, data)
+            known = self._saved[address] = Page(data, born, True)
+            self.on_change(address, address + PAGE, data)
+        return known.born
+
+    def fetch(self, ip: int, tid: int) -> tuple[bytes, Callable[[int], int]]:
+        """The bytes of one instruction or more, and a function to publish the first so many."""
+        base, start = ip & -PAGE, ip % PAGE
+        pages = [page] if (page := self.page(base, tid)) else []
+        straddles = pages and start + LONGEST_INSTRUCTION > PAGE
+        if straddles and (second := self.page(base + PAGE, tid)):
+            pages.append(second)
+
+        def publish(size: int) -> int:
+            return self.publish_span(pages, ip, size)
+
+        return b"".join(page.data for page in pages)[start : start + LONGEST_INSTRUCTION], publish
+
+    def publish_span(self, pages: Sequence[Page], ip: int, size: int) -> int:
+        """`publish` for `size` bytes at `ip`, which start in the first of `pages`."""
+        born, address = 0, ip & -PAGE
+        for page in pages:
+            if address < ip + size:
+                span = (max(0, ip - address), ip + size - address)
+                since = self.publish(address, page.data, *span) if page.volatile else page.born
+                born = max(born, since)
+            address += PAGE
+        return born
+
+    def forget(self, start: int, end: int, *, only_shared: bool = False) -> None:
+        """These addresses may no longer hold the same code, or any."""
+        start, end = start & -PAGE, (end + PAGE - 1) & -PAGE
+        hit = [r for r in self._regions if r.area.start < end and start < r.area.end]
+        for region in (region for region in hit if region.area.shared or not only_shared):
+            area, index = region.area, self._regions.index(region)
+            rest = (_part(area, area.start, start), _part(area, end, area.end))
+            kept = [region._replace(area=part) for part in rest if part.start < part.end]
+            self._regions[index : index + 1] = kept
+            low, high = max(start, area.start), min(end, area.end)
+            _drop(self._stable, low, high)
+            self._output.code_replaced |= region.file is not None
+            self.on_change(low, high, None)
+
+    def written_through(self, inode: int | None, *, lasting: bool = False) -> None:
+        """Code can now change behind its mapping: in this file, or with None anywhere.
+
+        With `lasting`, that holds for later mappings too. It does not for a file that is merely
+        open, as a program often writes a library whole before it loads it.
+        """
+        self._all_volatile |= inode is None
+        hit = [r.area for r in self._regions if inode in (None, r.area.inode) and not r.volatile]
+        if inode and (hit or lasting):
+            self._writable_files.add(inode)
+        for area in hit:
+            self.forget(area.start, area.end)
+
+    def discover(self, tid: int) -> None:
+        """Announce the code that has been mapped since the last look."""
+        try:
+            areas = procfs.executable_areas(tid)
+        except PermissionError:
+            self._maps.seek(0)
+            areas = procfs.parse_executable_areas(self._maps.readall())
+        except FileNotFoundError as error:
+            raise ProcessLookupError from error
+        for area in areas:
+            if area.name != b"[vsyscall]":
+                for part in self._unknown_parts(area):
+                    self._add(tid, area, part)
+        if self._watch.filters or self._watch.triggers:
+            spans = [span for place in self._watch.filters for span in place.spans(areas)]
+            self.ranges = b"".join(struct.pack("<QQ", span.start, span.stop) for span in spans)
+            self.triggers = {s.start for place in self._watch.triggers for s in place.spans(areas)}
+            ends = {end for span in spans for end in (span.start, span.stop)}
+            self.boundaries = sorted(ends | self.triggers)
+
+    def find(self, pattern: bytes) -> int:
+        """An executable address that holds these bytes, in the vdso if they are there."""
+        for region in sorted(self._regions, key=lambda region: region.area.name != b"[vdso]"):
+            size = min(region.area.end - region.area.start, 4 << 20)
+            if (at := self.read(region.area.start, size).find(pattern)) >= 0:
+                return region.area.start + at
+        raise OSError(errno.ENOEXEC, "its code has no syscall instruction")
+
+    def _open(self, tid: int) -> None:
+        """These stay readable if the process later makes itself undumpable."""
+        self._maps = open(f"/proc/{tid}/maps", "rb", buffering=0)  # noqa: SIM115
+        self._memory = os.open(f"/proc/{tid}/mem", os.O_RDWR)
+
+    def _region(self, address: int) -> _Region | None:
+        index = bisect_right(self._regions, address, key=_start) - 1
+        return (
+            self._regions[index] if index >= 0 and address < self._regions[index].area.end else None
+        )
+
+    def _unknown_parts(self, area: procfs.Area) -> list[procfs.Area]:
+        parts, start = [], area.start
+        first = max(0, bisect_right(self._regions, start, key=_start) - 1)
+        for region in self._regions[first:]:
+            if region.area.start >= area.end:
+                break
+            parts.append(_part(area, start, region.area.start))
+            start = max(start, region.area.end)
+        return [part for part in (*parts, _part(area, start, area.end)) if part.start < part.end]
+
+    def _add(self, tid: int, area: procfs.Area, part: procfs.Area) -> None:
+        lasting = area.is_file and area.inode not in self._writable_files
+        file = self._files.open(tid, area) if lasting else None
+        born = 0
+        if file or area.name == b"[vdso]":
+            born = self._output.mapped(self.pids, part, file.build_id if file else None)
+            _drop(self._saved, part.start, part.end)
+        aliased = area.shared or (area.inode != 0 and not file)
+        volatile = bool(area.prot & mmap.PROT_WRITE) or aliased or self._all_volatile
+        region = _Region(part, born, file.descriptor if file else None, volatile)
+        self._regions.insert(bisect_right(self._regions, part.start, key=_start), region)
+
+
+def _start(region: _Region) -> int:
+    return region.area.start
+
+
+def _part(area: procfs.Area, start: int, end: int) -> procfs.Area:
+    return area._replace(start=start, end=end, offset=area.offset + start - area.start)
+
+
+def pages_within(pages: Collection[int], start: int, end: int) -> list[int]:
+    """The keys of `pages` in a range, however large either is."""
+    if (end - start) // PAGE < len(pages):
+        return [address for address in range(start, end, PAGE) if address in pages]
+    return [address for address in pages if start <= address < end]
+
+
+def _drop(pages: dict[int, Page], start: int, end: int) -> None:
+    for address in pages_within(pages, start, end):
+        del pages[address]

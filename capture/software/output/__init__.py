@@ -1,0 +1,1 @@
+"""From each thread's log of branches to the packets of a perf.data."""

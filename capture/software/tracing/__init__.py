@@ -1,0 +1,1 @@
+"""The ptrace loop, and what it does at each kind of stop."""

@@ -1,0 +1,70 @@
+"""Makes a stopped thread run system calls for us."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from ptcap.capture.software.thread import NO_SYSCALL, Thread
+from ptcap.capture.software.tracing.stop_queue import Events
+from ptcap.capture.target import ptrace
+
+Call = Callable[..., int]
+
+_GETTID = 186
+
+
+@contextlib.contextmanager
+def injection(thread: Thread, events: Events) -> Iterator[Call]:
+    """Gives a function that takes a call's number and arguments, and raises OSError as usual.
+
+    The thread must not be at the entry of a call of its own. It gets no signal meanwhile.
+    """
+    instruction = thread.process.space.find(b"\x0f\x05")
+
+    def call(number: int, *arguments: int) -> int:
+        regs = ptrace.Registers.from_buffer_copy(thread.regs)
+        regs.rip, regs.rax, regs.orig_rax = instruction, number, NO_SYSCALL
+        for name, value in zip(("rdi", "rsi", "rdx", "r10", "r8", "r9"), arguments, strict=False):
+            setattr(regs, name, value)
+        ptrace.set_registers(thread.tid, regs)
+        _run_to_syscall(thread.tid, events)
+        _run_to_syscall(thread.tid, events)
+        result: int = ptrace.get_registers(thread.tid).rax
+        if result > 2**64 - 4096:
+            raise OSError(2**64 - result, os.strerror(2**64 - result))
+        return result
+
+    mask = ptrace.get_sigmask(thread.tid)
+    ptrace.set_sigmask(thread.tid, 2**64 - 1)
+    try:
+        yield call
+    finally:
+        thread.changed = thread.recheck = True
+        thread.store()
+        ptrace.set_sigmask(thread.tid, mask)
+
+
+def take_back_entry(thread: Thread, events: Events) -> None:
+    """Move a thread from the entry of a system call to just before it."""
+    regs = thread.regs
+    number, regs.orig_rax = regs.orig_rax, _GETTID  # a seccomp filter might kill for no call at all
+    ptrace.set_registers(thread.tid, regs)
+    _run_to_syscall(thread.tid, events)
+    regs.rip, regs.rax, regs.orig_rax = regs.rip - 2, number, NO_SYSCALL
+    thread.syscall, thread.changed = None, True
+
+
+def _run_to_syscall(tid: int, events: Events) -> None:
+    deliver = 0
+    while True:
+        ptrace.run_to_syscall(tid, deliver)
+        status = events.wait_for(tid)
+        event, number = status >> 16, os.WSTOPSIG(status)
+        if not os.WIFSTOPPED(status) or event in (ptrace.EVENT_EXIT, ptrace.EVENT_EXEC):
+            events.put_back(tid, status)
+            raise ProcessLookupError
+        if number == ptrace.SYSCALL_STOP:
+            return
+        deliver = 0 if event else number  # SIGSTOP, which takes effect when the thread goes on

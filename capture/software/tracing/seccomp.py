@@ -1,0 +1,77 @@
+"""Whether a seccomp filter lets a process be translated, found by running the filter."""
+
+from __future__ import annotations
+
+import operator
+import os
+import struct
+from collections.abc import Callable
+
+from ptcap.capture.target import procfs, ptrace
+
+_AUDIT_ARCH_X86_64 = 0xC000003E
+_ALLOWING = (0x7FFF0000, 0x7FFC0000)  # SECCOMP_RET_ALLOW, SECCOMP_RET_LOG
+_INSTRUCTION_POINTER = (8, 12)  # offsets in struct seccomp_data
+
+# What the translator makes a process call: rt_sigprocmask, gettid and tkill to trap, and
+# memfd_create, mmap, close, madvise, mremap and munmap for its memory.
+_NEEDED = (
+    *((14, 2), (186,), (200, 1, 16), (319, 0, 1)),
+    *((9, 0, 4096, prot, flags, 3) for prot in (3, 5) for flags in (0x01, 0x11)),
+    *((3, 3), (28, 0, 4096, 10), (25,), (11,)),
+)
+
+_ARITHMETIC: dict[int, Callable[[int, int], int]] = {
+    0x00: operator.add,
+    0x10: operator.sub,
+    0x40: operator.or_,
+    0x50: operator.and_,
+    0x70: operator.rshift,
+    0xA0: operator.xor,
+}
+_TESTS: dict[int, Callable[[int, int], int]] = {
+    0x10: operator.eq,
+    0x20: operator.gt,
+    0x30: operator.ge,
+    0x40: operator.and_,
+}
+
+
+def permits(program: bytes) -> bool:
+    """Whether this array of struct sock_filter allows all that the translator needs."""
+    code = list(struct.iter_unpack("<HBBI", program))
+    return all(_verdict(code, *call) & 0xFFFF0000 in _ALLOWING for call in _NEEDED)
+
+
+def permits_running(tid: int) -> bool:
+    """The same for the filters of a stopped thread. They are unreadable without CAP_SYS_ADMIN."""
+    theirs, ours = procfs.status(tid), procfs.status(os.getpid())
+    if all(theirs.get(key) == ours.get(key) for key in ("Seccomp", "Seccomp_filters")):
+        return True  # it shares our container's filter, if there is one
+    try:
+        return theirs["Seccomp"] != "1" and all(map(permits, ptrace.seccomp_filters(tid)))
+    except OSError:
+        return theirs["Seccomp"] == "0"
+
+
+def _verdict(code: list[tuple[int, ...]], number: int, *arguments: int) -> int:
+    """Run classic BPF. Anything that is not modelled, the caller's address too, reads as a kill."""
+    data = struct.pack(
+        "<iI7Q", number, _AUDIT_ARCH_X86_64, 0, *arguments, *[0] * (6 - len(arguments))
+    )
+    accumulator = position = 0
+    while position < len(code):
+        opcode, if_true, if_false, constant = code[position]
+        position += 1
+        group, operation = opcode & 0x0F, opcode & 0xF0
+        if opcode == 0x20 and constant not in _INSTRUCTION_POINTER:
+            accumulator = int.from_bytes(data[constant : constant + 4], "little")
+        elif group == 0x04 and operation in _ARITHMETIC:
+            accumulator = _ARITHMETIC[operation](accumulator, constant) % 2**32
+        elif opcode == 0x05:
+            position += constant
+        elif group == 0x05 and operation in _TESTS:
+            position += if_true if _TESTS[operation](accumulator, constant) else if_false
+        else:
+            return constant if opcode == 0x06 else 0
+    return 0

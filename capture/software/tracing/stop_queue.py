@@ -1,0 +1,56 @@
+"""The stops and exits of traced threads, in the order to handle them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections import deque
+
+from ptcap.capture.target import ptrace
+
+_CHILDREN = {signal.SIGCHLD}
+_PATIENCE = 0.1  # seconds
+
+
+class Events:
+    """A queue of (tid, wait status). SIGCHLD must be blocked."""
+
+    def __init__(self) -> None:
+        self._queue: deque[tuple[int, int]] = deque()
+
+    def next(self, seconds: float, *, many: bool) -> tuple[int, int] | None:
+        """The next event, if one comes in time. With `many` threads, each gets its turn."""
+        while not self._queue:
+            try:
+                while (event := os.waitpid(-1, os.WNOHANG | ptrace.WALL))[0]:
+                    if not many:
+                        return event
+                    self._queue.append(event)
+            except ChildProcessError:
+                seconds = 0
+            if not self._queue and not (seconds and signal.sigtimedwait(_CHILDREN, seconds)):
+                return None
+        return self._queue.popleft()
+
+    def wait_for(self, tid: int) -> int:
+        """The next status of one thread. Those of others keep their order."""
+        while True:
+            for event in self._queue:
+                if event[0] == tid:
+                    self._queue.remove(event)
+                    return event[1]
+            if (event := os.waitpid(-1, os.WNOHANG | ptrace.WALL))[0]:
+                self._queue.append(event)
+            elif not signal.sigtimedwait(_CHILDREN, _PATIENCE):
+                self._let_threads_exit()
+
+    def put_back(self, tid: int, status: int) -> None:
+        self._queue.appendleft((tid, status))
+
+    def _let_threads_exit(self) -> None:
+        """A leader that has been killed is reported only after its threads, which wait for us."""
+        for event in [event for event in self._queue if event[1] >> 16 == ptrace.EVENT_EXIT]:
+            self._queue.remove(event)
+            with contextlib.suppress(ProcessLookupError):
+                ptrace.resume(event[0])

@@ -1,0 +1,1 @@
+"""From a recording to a session: its streams, images and JSON files."""

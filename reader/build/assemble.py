@@ -1,0 +1,124 @@
+"""Making the rest of a session from a recording that has been read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ptcap import __version__
+from ptcap.reader.build.images import Images
+from ptcap.reader.build.split_recording import Mapped, Recording
+from ptcap.reader.files import Checksum, NewFile, checksum_of
+from ptcap.reader.model import KERNEL_PID, Mapping, Target
+from ptcap.reader.perfdata import settings
+from ptcap.reader.problems import Problem
+from ptcap.reader.session import layout
+
+if TYPE_CHECKING:
+    from ptcap.reader.build.origin import Origin
+
+CLOCK_TICK = 10_000_000  # ns by which a file's times can lag
+ROWS_PER_WRITE = 1000
+
+
+def assemble(
+    directory: Path,
+    recording: Recording,
+    images: Images,
+    ended: int | None,
+    origin: Origin | None = None,
+    others: Iterable[Path] = (),
+) -> None:
+    """Save the images and write the JSON files.
+
+    `ended` is a time since 1970 that is not before the last record, if one is known. `others` are
+    further files in the session, for `verify` to check.
+    """
+    if origin:
+        _add_extra_mappings(recording, origin.extra_mappings)
+    mappings = _attach_images(recording, images, ended, origin is not None)
+    files = {stream.name: stream.file.checksum for stream in recording.streams} | images.checksums
+    files[layout.MAPS] = _write_rows(directory / layout.MAPS, mappings)
+    files[layout.TASKS] = _write_rows(directory / layout.TASKS, recording.task_events)
+    files[layout.SIDEBAND] = recording.sideband.file.checksum
+    for path in others:
+        files[str(path.relative_to(directory))] = checksum_of(path)
+
+    problems = [*(origin.problems if origin else ()), *recording.problems, *images.problems()]
+    has_kernel = any(m.image for m in mappings if m.pid == KERNEL_PID)
+    reported = any(problem.kind == "missing-kernel" for problem in problems)
+    if recording.config.kernel and not (has_kernel or reported):
+        message = "the kernel was traced, but its code was not saved"
+        problems.append(Problem("missing-kernel", message, remedy="use `perf record --kcore`"))
+
+    cpu = settings.cpu(recording.data.features.cpuid)
+    manifest: dict[str, Any] = {
+        "format": layout.FORMAT,
+        "ptcap": __version__,
+        "backend": origin and origin.backend,
+        "backend_reason": origin and origin.backend_reason,
+        "engine": origin and origin.engine,
+        "target": origin and {field: getattr(origin, field) for field in Target._fields},
+        "complete": not any(problem.is_loss for problem in problems),
+        "problems": [problem.to_json() for problem in problems],
+        "cpu": cpu._asdict() if cpu else None,
+        "config": recording.config._asdict(),
+        "clock": recording.clock._asdict() if recording.clock else None,
+        "mapping_count": len(mappings),
+        "image_count": len({mapping.image for mapping in mappings} - {None}),
+        "streams": [
+            {
+                "file": stream.name,
+                **stream.owner._asdict(),
+                "pid": recording.pids.get(stream.owner.tid) if stream.owner.tid else None,
+                "size": stream.file.size,
+                "segments": [segment._asdict() for segment in stream.segments],
+            }
+            for stream in recording.streams
+        ],
+        "files": [{"file": name, **checksum._asdict()} for name, checksum in files.items()],
+    }
+    layout.write_manifest(directory / layout.MANIFEST, manifest)
+
+
+def _write_rows(path: Path, rows: Sequence[Any]) -> Checksum:
+    encode = json.JSONEncoder(default=str).encode
+    with NewFile(path) as file:
+        for start in range(0, len(rows), ROWS_PER_WRITE):
+            lines = ",\n".join(encode(r._asdict()) for r in rows[start : start + ROWS_PER_WRITE])
+            file.write(f"{',' if start else '['}\n{lines}".encode())
+        file.write(b"\n]\n" if rows else b"[]\n")
+    return file.checksum
+
+
+def _add_extra_mappings(recording: Recording, extra: Iterable[Mapping]) -> None:
+    known = {(m.pid, m.addr, m.filename.replace("\\012", "\n")) for _, m, _ in recording.mapped}
+    added = [
+        Mapped(0, mapping._replace(time=0), None)
+        for mapping in extra
+        if (mapping.pid, mapping.addr, mapping.filename.replace("\\012", "\n")) not in known
+    ]
+    recording.mapped[:0] = added
+    events = recording.task_events
+    events[:] = [event._replace(mappings=event.mappings + len(added)) for event in events]
+
+
+def _attach_images(
+    recording: Recording, images: Images, ended: int | None, ours: bool
+) -> list[Mapping]:
+    first_time = next((entry.time for entry in recording.mapped if entry.time), recording.last_time)
+    mappings = []
+    recording.mapped.reverse()
+    while recording.mapped:
+        time, mapping, inode = recording.mapped.pop()
+        # perf reads these build-ids as it ends, so an inode says more about what was mapped.
+        if not mapping.build_id and not (ours and inode):
+            name = "[kernel.kallsyms]" if mapping.filename.startswith("[kernel.") else None
+            if build_id := recording.build_ids.get(name or mapping.filename):
+                mapping = mapping._replace(build_id=build_id)
+        age = recording.last_time - (time or first_time)
+        mapped_by = None if ended is None else ended - age + CLOCK_TICK
+        mappings.append(images.attach(mapping, inode, mapped_by))
+    return mappings

@@ -1,0 +1,41 @@
+"""`ptcap attach`."""
+
+from __future__ import annotations
+
+import signal
+from typing import Any
+
+import click
+
+from ptcap.capture.caller.client import command_line_client
+from ptcap.capture.supervisor.channel import Control
+from ptcap.cli._recording import Conversation, recording_options
+from ptcap.cli._signal_relay import ENDING, listening
+
+
+@click.command("attach")
+@recording_options
+@click.argument("pid", type=click.IntRange(min=1, max=2**31 - 1))
+def command(pid: int, **given: Any) -> None:
+    """Record all threads of a running process, and leave it running.
+
+    The recording ends at Ctrl-C, after --duration, or when the process exits.
+
+    \b
+    Examples:
+      ptcap attach --duration 1s 4242
+      ptcap attach --trigger handle_timeout "$(pidof server)"
+      mkfifo live; ptcap attach --ready-file live 4242 & read pid < live
+    """
+    conversation = Conversation("attach", given)
+    conversation.request = conversation.request._replace(tid=pid)
+    client = command_line_client()
+
+    def steer(number: int, _: bool) -> None:
+        client.send(Control("snapshot" if number == signal.SIGUSR2 else "stop"))
+
+    try:
+        with listening(ENDING | {signal.SIGUSR2}, steer):
+            conversation.hold(client)
+    finally:
+        client.close()

@@ -1,0 +1,142 @@
+"""Code with its blocks and its names, cached by content for all the sessions of a process."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import TypeVar, cast
+
+from ptcap.decode import _native as native
+from ptcap.decode import x86
+from ptcap.decode.model import Function, Image
+from ptcap.elf import Symbol, SymbolTable, demangle
+from ptcap.elf.file import ProgramHeader, address_of, offset_of
+
+# No block crosses a page, so blocks are the same however the code is cut into mappings.
+PAGE = 4096
+CACHE_BYTES = 256 << 20
+BYTES_PER_SYMBOL = 300
+BYTES_PER_ENTRY = 1000
+
+# Where part of generated code could not be saved, its file has zeros.
+_HOLE = bytes(64)
+
+
+class Names:
+    """The functions of one image. Each has an id that is the same in every process."""
+
+    def __init__(
+        self,
+        image: Image,
+        table: SymbolTable | None = None,
+        segments: list[ProgramHeader] | None = None,
+        version: str = "",
+    ) -> None:
+        """Without `segments`, the table's addresses are the image's offsets."""
+        self.image = image
+        self._table = table or SymbolTable([])
+        self._segments = segments
+        self._ids: dict[Symbol, int] = {}
+        source = os.fsencode(f"{image.filename} {image._identity} {version}")
+        digest = hashlib.blake2b(source, digest_size=8).digest()
+        self._rest = int.from_bytes(digest, "little") | 1
+        name = image.name if image.name.startswith("[") else f"[{image.name}]"
+        self.functions = {self._rest: Function(name, image, 0, 0)}
+        self.bytes_held = BYTES_PER_SYMBOL * len(self._table.symbols)
+
+    def at(self, offset: int) -> tuple[int, int, int]:
+        """The id of the function at `offset`, a block's flags, and how far the function goes."""
+        address = offset if self._segments is None else address_of(self._segments, offset)
+        if address is None:
+            return self._rest, native.BLOCK_VAGUE, PAGE
+        symbol = self._table.at(address)
+        if not symbol:
+            return self._rest, native.BLOCK_VAGUE, self._table.next_after(address) - address
+        function = self._ids.get(symbol) or self._add(symbol)
+        is_entry = address == symbol.address and self.functions[function].offset == offset
+        return function, native.BLOCK_ENTRY * is_entry, symbol.address + symbol.size - address
+
+    def _add(self, part: Symbol) -> int:
+        symbol = part
+        if ".cold" in part.name:  # the unlikely paths of a function, laid out apart from it
+            symbol = self._by_name.get(part.name.partition(".cold")[0]) or part
+        start = symbol.address
+        offset = start if self._segments is None else offset_of(self._segments, start) or 0
+        name = demangle(symbol.name) or f"{self.image.name}+{start:#x}"
+        function = (self._rest + 2 * (start + 1)) % (1 << 64)
+        self.functions[function] = Function(name, self.image, offset, symbol.size)
+        self._ids[part] = function
+        return function
+
+    @cached_property
+    def _by_name(self) -> dict[str, Symbol | None]:
+        """None for a name that several functions have."""
+        symbols: dict[str, Symbol | None] = {}
+        for symbol in self._table.symbols:
+            symbols[symbol.name] = None if symbol.name in symbols else symbol
+        return symbols
+
+
+class Region(native.Graph):
+    """`size` bytes from `offset` in an image, of which `code` has as many as were saved."""
+
+    def __init__(self, names: Names, offset: int, size: int, code: bytes, flags: int = 0) -> None:
+        super().__init__(size)
+        self.names = names
+        self.offset = offset
+        self.code = code
+        self._flags = flags
+
+    def disassemble(self, offset: int, word_bits: int, /) -> tuple[bytes, int, int, int, int]:
+        function, flags, extent = self.names.at(self.offset + offset)
+        limit = min(extent, PAGE - (self.offset + offset) % PAGE)
+        code = self.code[offset : offset + limit + x86.LONGEST_INSTRUCTION]
+        if not code or self.code.startswith(_HOLE, offset):
+            return b"", native.ENDS_MISSING, 0, function, flags | self._flags
+        lengths, ending, distance = x86.scan_block(code, limit, word_bits)
+        return lengths, ending, offset + distance, function, flags
+
+    def function_at(self, offset: int) -> Function:
+        return self.names.functions[self.names.at(self.offset + offset)[0]]
+
+    def instructions(self, offset: int, count: int, word_bits: int) -> list[bytes]:
+        code = self.code[offset : offset + count * x86.LONGEST_INSTRUCTION]
+        return list(x86.split(code, count, word_bits))
+
+
+Cached = TypeVar("Cached", Names, Region)
+
+
+class Cache:
+    """Keeps what was used last, up to a size. What is dropped lives on while a flow uses it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: OrderedDict[Hashable, tuple[Names | Region, int]] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], Cached]) -> Cached:
+        known = self._entries.get(key)
+        value = known[0] if known else make()
+        with self._lock:
+            value, counted = self._entries.pop(key, (value, 0))
+            size = BYTES_PER_ENTRY + value.bytes_held  # which grows with use
+            size += len(value.code) if isinstance(value, Region) else 0
+            self._entries[key] = value, size
+            self._size += size - counted
+            while self._size > self._capacity and len(self._entries) > 1:
+                self._size -= self._entries.popitem(last=False)[1][1]
+        return cast(Cached, value)
+
+    def unlock(self) -> None:
+        """A forked child does not have the thread that may hold the lock."""
+        self._lock = threading.Lock()
+
+
+cache = Cache(CACHE_BYTES)
+os.register_at_fork(after_in_child=cache.unlock)

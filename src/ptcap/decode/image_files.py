@@ -1,0 +1,98 @@
+"""The ELF files that a session saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ptcap.decode.model import Image
+from ptcap.elf import Elf, SymbolTable
+from ptcap.elf.debug_files import find_debug_file
+from ptcap.errors import FormatError, SessionError
+from ptcap.reader.files import checksum_of
+from ptcap.reader.model import KERNEL_PID
+from ptcap.reader.session import layout
+
+if TYPE_CHECKING:
+    from ptcap.elf.source_lines import LineRange, LineTable, SourceLine
+    from ptcap.reader import Mapping, Session
+
+
+class ImageFile:
+    """A session's copy of an image. Addresses here are as it was linked, not as it was mapped.
+
+    `elf` and `symbols` are for ptcap's own use, and may change.
+    """
+
+    def __init__(self, image: Image, path: Path) -> None:
+        self.image = image
+        self.path = path
+        self.elf = open_elf(path)
+
+    @cached_property
+    def symbols(self) -> SymbolTable:
+        return SymbolTable.of_elf(self.elf, self.image.filename)
+
+    def address_of(self, offset: int) -> int | None:
+        """The address of a file offset, or None if no segment loads it."""
+        return self.elf.address_of(offset)
+
+    def line_at(self, address: int) -> SourceLine | None:
+        return self._lines.at(address) if self._lines else None
+
+    def lines(self) -> Iterator[LineRange]:
+        """The whole line table, from the image or from its separate debug file."""
+        return self._lines.ranges() if self._lines else iter(())
+
+    @cached_property
+    def _lines(self) -> LineTable | None:
+        elf = self.elf if _has_lines(self.elf) else find_debug_file(self.elf, self.image.filename)
+        if not elf or not _has_lines(elf):
+            return None
+        from ptcap.elf.source_lines import LineTable
+
+        return LineTable(elf)
+
+
+def open_image(session: Session, image: Image) -> ImageFile | None:
+    """The file of `image`. None if the session lacks it, or if it is not ELF."""
+    mappings = {mapping.image: mapping for mapping in session.mappings if mapping.image}
+    for path, mapping in mappings.items():
+        if path and image_of(session, mapping) == (image, True):
+            return ImageFile(image, path)
+    return None
+
+
+def image_of(session: Session, mapping: Mapping) -> tuple[Image, bool]:
+    """The image that a mapping shows, and whether the session has it as an ELF file."""
+    path = mapping.image
+    if not path or mapping.pid == KERNEL_PID or mapping.filename.startswith("//"):
+        return Image(mapping.filename, mapping.build_id), False
+    try:
+        open_elf(path)
+    except FormatError:
+        return Image(mapping.filename, mapping.build_id), False
+    size, crc32 = _checksum(session, path)
+    return Image(mapping.filename, mapping.build_id, f"{mapping.build_id}-{size}-{crc32}"), True
+
+
+def open_elf(path: Path) -> Elf:
+    try:
+        return Elf.open(path)
+    except OSError as error:
+        raise SessionError(f"cannot read {path}: {error.strerror}", remedy=layout.RESTORE) from None
+
+
+def _checksum(session: Session, path: Path) -> tuple[object, object]:
+    name, files = str(path.relative_to(session.path)), session._manifest.get("files")
+    for entry in reversed(files) if isinstance(files, list) else ():
+        if isinstance(entry, dict) and entry.get("file") == name:
+            return path.stat().st_size, entry.get("crc32")
+    return checksum_of(path)
+
+
+def _has_lines(elf: Elf) -> bool:
+    section = elf.section(".debug_line") or elf.section(".zdebug_line")
+    return bool(section and section.size)

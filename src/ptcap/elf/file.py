@@ -1,0 +1,206 @@
+"""The parts of an ELF file that name its code. pyelftools takes too long over a symbol table."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ptcap.errors import FormatError
+from ptcap.reader.elf import build_id_of
+from ptcap.reader.perfdata.byte_source import Source
+
+ET_EXEC = 2
+PT_LOAD, PT_INTERP, PT_GNU_EH_FRAME = 1, 3, 0x6474E550
+PF_X = 1
+SHT_SYMTAB, SHT_RELA, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 8, 9, 11
+SHF_EXECINSTR = 4
+STT_NOTYPE, STT_FUNC, STT_GNU_IFUNC = 0, 2, 10
+STB_LOCAL = 0
+
+
+class Symbol(NamedTuple):
+    """A function. `address` is as the file was linked, and `name` as the file spells it."""
+
+    name: str
+    address: int
+    size: int  # 0 where the file does not say
+    local: bool = False
+    indirect: bool = False  # an ifunc, whose code only picks the real function
+
+
+class ProgramHeader(NamedTuple):
+    """Elf64_Phdr."""
+
+    type: int
+    flags: int
+    offset: int
+    vaddr: int
+    filesz: int
+    memsz: int
+
+
+class Section(NamedTuple):
+    """Elf64_Shdr."""
+
+    name: str
+    type: int
+    flags: int
+    addr: int
+    offset: int
+    size: int
+    link: int
+    entsize: int
+
+
+class Elf:
+    """A little-endian ELF file, of either word size. Damaged tables read as empty or short."""
+
+    def __init__(self, data: bytes | mmap.mmap, name: str = "the image") -> None:
+        if len(data) < 64 or data[:6] not in (b"\x7fELF\x01\x01", b"\x7fELF\x02\x01"):
+            raise FormatError(f"{name} is not a little-endian ELF file", offset=0)
+        self.data = data
+        self.wide = data[4] == 2
+        header = struct.unpack_from("<QQQ6x5H" if self.wide else "<III6x5H", data, 24)
+        self.entry: int = header[0]
+        self._phoff, self._shoff, _, self._phnum, _, self._shnum, self._shstrndx = header[1:]
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Elf:
+        """Map the file at `path`. Raises OSError, or FormatError if it is not ELF."""
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode) or not status.st_size:
+                return cls(b"", os.fspath(path))
+            return cls(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), os.fspath(path))
+        finally:
+            os.close(descriptor)
+
+    @cached_property
+    def program_headers(self) -> list[ProgramHeader]:
+        if self.wide:
+            rows = self._rows("<IIQQ8xQQ8x", self._phoff, self._phnum * 56)
+            return [ProgramHeader(*row) for row in rows]
+        rows = self._rows("<III4xIII4x", self._phoff, self._phnum * 32)
+        return [ProgramHeader(row[0], row[5], *row[1:5]) for row in rows]
+
+    @property
+    def is_program(self) -> bool:
+        """False for a library, whose `entry` may be any code, and for a static PIE."""
+        is_fixed = int.from_bytes(self.data[16:18], "little") == ET_EXEC
+        return is_fixed or any(header.type == PT_INTERP for header in self.program_headers)
+
+    @cached_property
+    def segments(self) -> list[ProgramHeader]:
+        """The loadable segments, code first, since neighbours can share a page of the file."""
+        loads = [header for header in self.program_headers if header.type == PT_LOAD]
+        return sorted(loads, key=lambda segment: not segment.flags & PF_X)
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        layout = "<IIQQQQI12xQ" if self.wide else "<IIIIIII8xI"
+        rows = list(self._rows(layout, self._shoff, self._shnum * struct.calcsize(layout)))
+        names = b""
+        if self._shstrndx < len(rows):
+            offset, size = rows[self._shstrndx][4:6]
+            names = self.data[offset : offset + size]
+        return [Section(_string(names, row[0]), *row[1:]) for row in rows]
+
+    def section(self, name: str) -> Section | None:
+        return next((section for section in self.sections if section.name == name), None)
+
+    def contents(self, section: Section) -> bytes:
+        if section.type == SHT_NOBITS:
+            return b""
+        return self.data[section.offset : section.offset + section.size]
+
+    def address_of(self, offset: int) -> int | None:
+        """The link-time address of a file offset, or None if no segment loads it."""
+        return address_of(self.segments, offset)
+
+    def offset_of(self, address: int) -> int | None:
+        """The file offset of a link-time address, or None if the file does not hold it."""
+        return offset_of(self.segments, address)
+
+    @cached_property
+    def build_id(self) -> str | None:
+        return build_id_of(Source(memoryview(self.data)))
+
+    def functions(self) -> list[Symbol]:
+        """The functions and code labels that symtab and dynsym define."""
+        code = {n for n, section in enumerate(self.sections) if section.flags & SHF_EXECINSTR}
+        found = []
+        for table in self.sections:
+            if table.type in (SHT_SYMTAB, SHT_DYNSYM):
+                names = self._strings(table)
+                found += [
+                    Symbol(
+                        _string(names, name),
+                        value,
+                        size,
+                        info >> 4 == STB_LOCAL,
+                        kind == STT_GNU_IFUNC,
+                    )
+                    for name, info, home, value, size in self._symbols(table)
+                    if home in code
+                    and name
+                    and (kind := info & 15) in (STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE)
+                ]
+        return found
+
+    def imports(self) -> dict[int, str | int]:
+        """What fills each slot of the GOT: a symbol's name, or the address of an ifunc."""
+        slots: dict[int, str | int] = {}
+        for table in self.sections:
+            if table.type not in (SHT_RELA, SHT_REL) or table.link >= len(self.sections):
+                continue
+            symbols = self.sections[table.link]
+            names, rows = self._strings(symbols), list(self._symbols(symbols))
+            word, shift = ("Q", 32) if self.wide else ("I", 8)
+            layout = "<" + word * (3 if table.type == SHT_RELA else 2)
+            for row in self._rows(layout, table.offset, table.size):
+                kind = row[1] & 0xFF
+                if kind in (6, 7) and row[1] >> shift < len(rows):  # GLOB_DAT, JUMP_SLOT
+                    slots[row[0]] = _string(names, rows[row[1] >> shift][0])
+                elif kind == 37 and len(row) == 3:  # IRELATIVE
+                    slots[row[0]] = row[2]
+        return slots
+
+    def _symbols(self, table: Section) -> Iterator[tuple[int, ...]]:
+        """st_name, st_info, st_shndx, st_value and st_size of each symbol."""
+        if self.wide:
+            return self._rows("<IBxHQQ", table.offset, table.size)
+        rows = self._rows("<IIIBxH", table.offset, table.size)
+        return ((name, info, home, value, size) for name, value, size, info, home in rows)
+
+    def _strings(self, table: Section) -> bytes:
+        return self.contents(self.sections[table.link]) if table.link < len(self.sections) else b""
+
+    def _rows(self, layout: str, offset: int, size: int) -> Iterator[tuple[Any, ...]]:
+        table = self.data[offset : offset + size]
+        return struct.iter_unpack(
+            layout, table[: len(table) - len(table) % struct.calcsize(layout)]
+        )
+
+
+def address_of(segments: list[ProgramHeader], offset: int) -> int | None:
+    for segment in segments:
+        if 0 <= offset - segment.offset < segment.filesz:
+            return offset - segment.offset + segment.vaddr
+    return None
+
+
+def offset_of(segments: list[ProgramHeader], address: int) -> int | None:
+    for segment in segments:
+        if 0 <= address - segment.vaddr < segment.filesz:
+            return address - segment.vaddr + segment.offset
+    return None
+
+
+def _string(table: bytes, offset: int) -> str:
+    return table[offset : table.find(0, offset)].decode(errors="surrogateescape")

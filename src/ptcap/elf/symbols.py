@@ -1,0 +1,116 @@
+"""One list of an image's functions, merged from every source that names or bounds them."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import cached_property
+
+from ptcap.elf.debug_files import find_debug_file
+from ptcap.elf.demangling import demangle, without_parameters
+from ptcap.elf.file import Elf, Symbol
+from ptcap.elf.unnamed_functions import plt_stubs, unwound_ranges
+
+_PERF_MAP_LINE = re.compile(r"^(?:0x)?([0-9a-fA-F]+) +(?:0x)?([0-9a-fA-F]+) +(.+)$", re.MULTILINE)
+_KALLSYMS_LINE = re.compile(r"^([0-9a-f]+) ([tTwW]) (\S+)", re.MULTILINE)
+
+
+class SymbolTable:
+    """Functions that do not overlap, in `symbols` by address. Some have the empty name."""
+
+    def __init__(self, symbols: Iterable[Symbol], end: int = 1 << 64) -> None:
+        """`end` bounds the last symbol, if it has no size."""
+        self._aliases = list(dict.fromkeys(symbols))
+        chosen: dict[int, Symbol] = {}
+        for symbol in self._aliases:
+            rival = chosen.setdefault(symbol.address, symbol)
+            if rival is not symbol and _preference(symbol) < _preference(rival):
+                chosen[symbol.address] = symbol
+        self.symbols: list[Symbol] = []
+        covered = 0
+        for address in sorted(chosen):
+            symbol = chosen[address]
+            # A label inside a function is no function, and nor is a nameless part of one.
+            if address >= covered or (symbol.size and symbol.name):
+                self.symbols.append(symbol)
+                covered = address + symbol.size
+        self._starts = [symbol.address for symbol in self.symbols]
+        for index, limit in enumerate([*self._starts[1:], end][: len(self._starts)]):
+            symbol = self.symbols[index]
+            if not 0 < symbol.size <= limit - symbol.address:
+                self.symbols[index] = symbol._replace(size=max(limit - symbol.address, 1))
+
+    @classmethod
+    def of_elf(cls, elf: Elf, filename: str | None = None) -> SymbolTable:
+        """The functions of an image. `filename`, where it was run from, helps find debug files."""
+        symbols = elf.functions()
+        if not elf.section(".symtab") and (debug := find_debug_file(elf, filename)):
+            symbols += debug.functions()
+        indirect = sorted((s for s in symbols if s.indirect), key=_preference, reverse=True)
+        ifuncs = {symbol.address: symbol.name for symbol in indirect}
+        stubs = list(plt_stubs(elf, ifuncs))
+        known = {symbol.address for symbol in symbols + stubs}
+        unnamed = [Symbol("", *span) for span in unwound_ranges(elf) if span[0] not in known]
+        code = elf.segments[0] if elf.segments else None
+        end = code.vaddr + code.memsz if code else 1 << 64
+        return cls(symbols + stubs + unnamed, end)
+
+    @classmethod
+    def of_perf_map(cls, text: str) -> SymbolTable:
+        """The functions in a JIT compiler's perf-PID.map. The last name for an address wins."""
+        rows = _PERF_MAP_LINE.findall(text)
+        symbols = (Symbol(name, int(start, 16), int(size, 16)) for start, size, name in rows)
+        return cls({symbol.address: symbol for symbol in symbols if symbol.size}.values())
+
+    @classmethod
+    def of_kallsyms(cls, text: str) -> SymbolTable:
+        """The functions in a copy of /proc/kallsyms, which hides its addresses as zeros."""
+        rows = _KALLSYMS_LINE.findall(text)
+        symbols = (Symbol(name, int(start, 16), 0, kind == "t") for start, kind, name in rows)
+        return cls(symbol for symbol in symbols if symbol.address)
+
+    def next_after(self, address: int) -> int:
+        """Where the first function after `address` starts, or 2**64."""
+        index = bisect_right(self._starts, address)
+        return self._starts[index] if index < len(self._starts) else 1 << 64
+
+    def at(self, address: int) -> Symbol | None:
+        """The function that holds a link-time address."""
+        index = bisect_right(self._starts, address) - 1
+        if index >= 0 and address - self._starts[index] < self.symbols[index].size:
+            return self.symbols[index]
+        return None
+
+    def find(self, name: str) -> list[Symbol]:
+        """The functions called `name`: mangled or not, with or without parameters."""
+        found = [symbol for symbol in self._aliases if symbol.name == name]
+        by_address = {symbol.address: symbol for symbol in found or self._spellings.get(name, [])}
+        return [
+            symbol._replace(size=symbol.size or (home.address + home.size - address if home else 0))
+            for address, symbol in by_address.items()
+            for home in [self.at(address)]
+        ]
+
+    def names(self) -> list[str]:
+        """Every source-level name that `find` knows, to suggest close matches from."""
+        return list(self._spellings)
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[Symbol]]:
+        spellings: dict[str, list[Symbol]] = {}
+        for symbol in self._aliases:
+            if symbol.name.endswith("@plt"):
+                continue
+            plain = demangle(symbol.name.partition("@")[0])
+            whole = plain.endswith(")") and "(." in plain  # a part that the compiler split off
+            for spelling in {plain, plain if whole else without_parameters(plain)} - {""}:
+                spellings.setdefault(spelling, []).append(symbol)
+        return spellings
+
+
+def _preference(symbol: Symbol) -> tuple[bool, bool, int, int, str]:
+    """Among aliases, the name that a programmer would call comes first."""
+    name = symbol.name
+    underscores = len(name) - len(name.lstrip("_")) + 9 * name.startswith("__GI_")  # glibc's own
+    return not symbol.size, symbol.local, underscores, len(name), name

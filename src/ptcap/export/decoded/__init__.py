@@ -1,0 +1,1 @@
+"""The formats that hold what ptcap has decoded."""

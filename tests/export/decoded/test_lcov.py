@@ -1,0 +1,123 @@
+import json
+import re
+import shutil
+import subprocess
+from collections import Counter
+
+import pytest
+
+import ptcap
+from ptcap.elf import demangle
+from ptcap.export import export
+from tests.export.decoded import sessions
+from tests.export.decoded.sessions import CENSUS, SHAPES, every_run, record
+from tests.export.raw.sessions import shell
+from tests.support import COMPILERS, PROGRAMS, tool
+
+
+def read(exported, source):
+    """The counts of a source file's lines, and those of its functions."""
+    records = exported.path.read_text(errors="surrogateescape").split("end_of_record\n")
+    (text,) = (text for text in records if re.search(f"^SF:.*{source}$", text, re.M))
+    lines = {int(line): int(count) for line, count in re.findall(r"^DA:(\d+),(\d+)$", text, re.M)}
+    return lines, {name: int(n) for n, name in re.findall(r"^FNDA:(\d+),(.*)$", text, re.M)}
+
+
+def line_of(text):
+    lines = (PROGRAMS / CENSUS).read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if text in line)
+
+
+def gcov(source, directory, *scenes):
+    """The same as `read`, from an instrumented build."""
+    source = PROGRAMS / source
+    compiler, *flags = COMPILERS[source.suffix]
+    flags += ["-O0", "--coverage", "-fprofile-update=atomic"]
+    subprocess.run([tool(compiler), *flags, source, "-o", source.stem], cwd=directory, check=True)
+    for scene in scenes:
+        subprocess.run([directory / source.stem, scene], check=True, capture_output=True)
+    command = [tool("gcov"), "--json-format", "--stdout", *directory.glob("*.gcda")]
+    (file,) = json.loads(subprocess.check_output(command))["files"]
+    lines = Counter()
+    for line in file["lines"]:
+        lines[line["line_number"]] += line["count"]
+    return lines, {function["name"]: function["execution_count"] for function in file["functions"]}
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "scenes"),
+    [
+        (CENSUS, "-O0", ["family"]),
+        (CENSUS, "-O0 -no-pie -gdwarf-4", ["deep", "never"]),
+        (SHAPES, "-O0", [""]),
+    ],
+)
+def test_counts_equal_gcovs(source, flags, scenes, tmp_path):
+    sessions = [record(source, flags, scene).session for scene in scenes]
+    lines, functions = read(export("lcov", sessions, tmp_path / "out"), source)
+    their_lines, their_functions = gcov(source, tmp_path, *scenes)
+    assert functions == their_functions
+    twice = {line_of("fork()"), line_of("setjmp(")}  # gcov counts the call, not the returns
+    shared = lines.keys() & their_lines.keys() - twice
+    assert {line: lines[line] for line in shared} == {line: their_lines[line] for line in shared}
+    text = (PROGRAMS / source).read_text().splitlines()
+    others = [text[line - 1].strip() for line in lines.keys() ^ their_lines.keys()]
+    assert [line for line in others if not re.match(r"}|case ", line)] == []
+
+
+@every_run
+def test_genhtml_shows_the_programs_own_counts(run, tmp_path):
+    tool("genhtml")
+    session, counters = run()
+    exported = export("lcov", session, tmp_path / "the out")
+    lines, functions = read(exported, r"\.c(pp)?")
+    calls = {demangle(name): count for name, count in functions.items()}
+    assert {name: calls[name] for name in counters} == counters
+    summary = shell(exported.command)
+    assert f"({sum(map(bool, lines.values()))} of {len(lines)} lines)" in summary
+    assert f"({sum(map(bool, calls.values()))} of {len(calls)} functions)" in summary
+
+
+def test_optimised_code_has_its_lines_counted(tmp_path):
+    session, counters = sessions.RUNS["pie"]()
+    lines, _ = read(export("lcov", session, tmp_path / "out"), CENSUS)
+    assert {name: lines[line_of(f"calls->{name}++")] for name in counters} == counters
+    assert lines[line_of("leaf(-value)")] == 0
+
+
+def test_a_snapshot_counts_the_functions_that_it_finds_running(tmp_path):
+    exported = export("lcov", sessions.snapshot(), tmp_path / "out")
+    lines, functions = read(exported, CENSUS)
+    assert (functions["main"], lines[line_of("mmap(")], lines[line_of("fflush")]) == (1, 0, 1)
+    assert "record without --last" in exported.notes[0]
+
+
+def test_different_builds_merge_with_a_warning(tmp_path):
+    sessions = []
+    for flags in ("-O0", "-O2"):
+        shutil.copy(sessions.build(CENSUS, flags), tmp_path / "census")
+        sessions.append(ptcap.run([tmp_path / "census"], stdout=subprocess.PIPE))
+    exported = export("lcov", sessions, tmp_path / "out")
+    assert read(exported, CENSUS)[1]["classify"] == 200
+    assert "different builds" in exported.notes[0]
+
+
+def test_a_library_and_a_source_with_an_odd_name_that_is_gone(tmp_path):
+    tool("genhtml")
+    source = tmp_path / "new\nline\udcff.c"
+    source.write_text("void f(void) {}\n__attribute__((constructor)) void g(void) { f(); }\n")
+    library = tmp_path / "libodd.so"
+    subprocess.run([tool("gcc"), "-g", "-shared", "-fPIC", source, "-o", library], check=True)
+    session = ptcap.run([tool("true")], env={"LD_PRELOAD": str(library)})
+    exported = export("lcov", session, tmp_path / "out", binary="libodd")
+    assert read(exported, "new\\?line\udcff.c") == ({1: 1, 2: 1}, {"f": 1, "g": 1})
+    assert "will not find 1 source file" in exported.notes[0]
+    assert "(2 of 2 lines)" in shell(exported.command)
+
+
+def test_what_has_no_lines_is_refused_with_the_fix(tmp_path):
+    session = record(CENSUS, "-O2 -g0").session
+    with pytest.raises(ptcap.SessionError, match="no line table in census; build with -g"):
+        export("lcov", session, tmp_path / "out")
+    with pytest.raises(ptcap.UsageError, match=r"no code of libz ran; give .* census"):
+        export("lcov", session, tmp_path / "out", binary="libz")
