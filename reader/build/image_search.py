@@ -12,9 +12,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from ptcap.reader.elf import build_id_of, same_build
+from ptcap.elf.file import build_id_of, same_build
 from ptcap.reader.files import open_regular
-from ptcap.reader.perfdata.byte_source import FileSource
 from ptcap.reader.perfdata.records import INODE
 from ptcap.units import format_size
 
@@ -98,7 +97,7 @@ class Search(NamedTuple):
         if status.st_size > MAX_IMAGE:
             return Rejected(f"is larger than the limit of {format_size(MAX_IMAGE)}")
         if wanted.build_id:
-            found = build_id_of(FileSource(file.fileno()))
+            found = build_id_of(file.fileno())
             if same_build(found, wanted.build_id):
                 return None
             return Rejected(f"has build-id {found or 'none'}, not {wanted.build_id}", changed=True)

@@ -11,11 +11,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ptcap.elf.file import ProgramHeader, build_id_of, loaded_segments, offset_of, same_build
 from ptcap.reader.build.image_search import Rejected, Search, Wanted, own_vdso
-from ptcap.reader.elf import Extent, build_id_of, loaded_segments, same_build
 from ptcap.reader.files import DISK_FULL, Checksum, NewFile, blocks_of, checksum_of, open_regular
 from ptcap.reader.model import KERNEL_PID, Mapping
-from ptcap.reader.perfdata.byte_source import FileSource, Source
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 from ptcap.reader.session.staging import plain_name
@@ -61,7 +60,7 @@ class Images:
         self._missing: dict[str, Rejected] = {}
         self._unsaved: Counter[str] = Counter()
         self._started: dict[int, int | None] = {}  # None once its perf map has been looked for
-        self._kcore: list[Extent] = []
+        self._kcore: list[ProgramHeader] = []
         self._exact: dict[tuple[int, int, int], SavedCode] = {}
         self._ranges: dict[int, list[SavedCode]] = {}
         self._adopted: dict[str | Path, Path] = {}
@@ -103,7 +102,7 @@ class Images:
                         self._missing[source.name] = failure
         if layout.KCORE in self.checksums:
             with open_regular(self._directory / layout.KCORE) as file:
-                self._kcore = loaded_segments(FileSource(file.fileno()))
+                self._kcore = loaded_segments(file.fileno())
 
     def attach(self, mapping: Mapping, inode: bytes | None, mapped_by: int | None) -> Mapping:
         """`mapping` with its image, whose path is relative to the session."""
@@ -149,11 +148,10 @@ class Images:
                     self._write(f"{layout.IMAGES}/{name}", blocks_of(file.fileno()))
 
     def _in_kcore(self, mapping: Mapping) -> Mapping:
-        for _, offset, addr, size, _ in self._kcore:
-            if addr <= mapping.addr < addr + size:
-                offset += mapping.addr - addr
-                return mapping._replace(image=Path(layout.KCORE), image_offset=offset)
-        return mapping
+        offset = offset_of(self._kcore, mapping.addr)
+        if offset is None:
+            return mapping
+        return mapping._replace(image=Path(layout.KCORE), image_offset=offset)
 
     def _saved(self, mapping: Mapping) -> SavedCode | None:
         if exact := self._exact.get((mapping.pid, mapping.addr, mapping.time)):
@@ -180,7 +178,7 @@ class Images:
         code = own_vdso() if local or mapping.build_id else b""
         if len(code) != mapping.len or mapping.addr < 1 << 32:
             return None
-        build_id = build_id_of(Source(memoryview(code)))
+        build_id = build_id_of(code)
         if mapping.build_id and not same_build(build_id, mapping.build_id):
             return None
         if VDSO not in self._by_file:
@@ -203,7 +201,7 @@ class Images:
                 name = self._new_name(wanted.filename.removesuffix(" (deleted)"))
                 if failure := self._save(file, identity, name):
                     return failure
-                self._by_file[identity] = _Image(Path(name), build_id_of(FileSource(file.fileno())))
+                self._by_file[identity] = _Image(Path(name), build_id_of(file.fileno()))
             return self._by_file[identity]
 
     def _save(self, file: io.FileIO, identity: str, name: str) -> Rejected | None:

@@ -6,10 +6,9 @@ import io
 import struct
 import tempfile
 
+from ptcap.elf.file import build_id_of, loaded_segments
 from ptcap.errors import PtcapError
 from ptcap.reader.build.from_perf_data import extract
-from ptcap.reader.elf import build_id_of, loaded_segments
-from ptcap.reader.perfdata.byte_source import Source
 from ptcap.reader.perfdata.file import PerfData
 from ptcap.reader.session import verify
 from tests.reader.builder import Builder, padded, pair, psb_block, record, string, words
@@ -49,9 +48,8 @@ def seeds():
 
 
 def run(data):
-    source = Source(memoryview(data))
-    build_id_of(source)
-    loaded_segments(source)
+    build_id_of(data)
+    loaded_segments(data)
     with contextlib.suppress(PtcapError), PerfData(data) as recording:
         list(recording.records())
         features = recording.features
@@ -59,14 +57,14 @@ def run(data):
     with tempfile.NamedTemporaryFile() as file:  # only a file's chunks are joined in C
         file.write(data)
         file.flush()
-        results = [_extract(source) for source in (data, io.BytesIO(data), file.name)]
+        results = [_extract(data) for source in (data, io.BytesIO(data), file.name)]
     found = [streams for streams in results if streams is not None]
     assert all(streams == found[0] for streams in found)
 
 
-def _extract(source):
+def _extract(data):
     try:
-        session = extract(source)
+        session = extract(data)
     except PtcapError:
         return None
     with session:  # what ptcap wrote, it must read without any error

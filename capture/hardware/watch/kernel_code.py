@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptcap.capture.host import machine
+from ptcap.elf.file import loaded_segments
 from ptcap.reader.build.origin import Origin
-from ptcap.reader.elf import loaded_segments
 from ptcap.reader.files import blocks_of
-from ptcap.reader.perfdata.byte_source import FileSource
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 
@@ -65,10 +64,10 @@ class Kernel:
         """Write a core file with one segment for each text that /proc/kcore has."""
         with open(os.path.join(machine.ROOT, "proc/kcore"), "rb", buffering=0) as kcore:
             parts = [
-                (text, segment.offset + text.start - segment.addr)
-                for segment in loaded_segments(FileSource(kcore.fileno()))
+                (text, segment.offset + text.start - segment.vaddr)
+                for segment in loaded_segments(kcore.fileno())
                 for text in self.texts
-                if 0 <= text.start - segment.addr <= segment.size - text.size
+                if 0 <= text.start - segment.vaddr <= segment.filesz - text.size
             ]
             with open(path, "wb", opener=_private) as file:
                 file.write(_headers([text for text, _ in parts]))

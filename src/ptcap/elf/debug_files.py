@@ -25,7 +25,7 @@ def find_debug_file(elf: Elf, filename: str | None = None) -> Elf | None:
         if elf.build_id:
             if debug.build_id == elf.build_id:
                 return debug
-        elif zlib.crc32(debug.data) == int.from_bytes(link[-4:], "little"):
+        elif zlib.crc32(debug.data[:]) == int.from_bytes(link[-4:], "little"):
             return debug
     return _embedded(elf)
 

@@ -1,26 +1,50 @@
-"""The parts of an ELF file that name its code. pyelftools takes too long over a symbol table."""
+"""The tables of an ELF file. Every recording imports this, so it imports next to nothing."""
 
 from __future__ import annotations
 
-import mmap
 import os
 import stat
 import struct
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ptcap.errors import FormatError
-from ptcap.reader.elf import build_id_of
-from ptcap.reader.perfdata.byte_source import Source
 
 ET_EXEC = 2
-PT_LOAD, PT_INTERP, PT_GNU_EH_FRAME = 1, 3, 0x6474E550
+PT_LOAD, PT_INTERP, PT_NOTE, PT_GNU_EH_FRAME = 1, 3, 4, 0x6474E550
 PF_X = 1
-SHT_SYMTAB, SHT_RELA, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 8, 9, 11
+SHT_SYMTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 7, 8, 9, 11
 SHF_EXECINSTR = 4
 STT_NOTYPE, STT_FUNC, STT_GNU_IFUNC = 0, 2, 10
 STB_LOCAL = 0
+NT_GNU_BUILD_ID = 3
+
+MAX_NOTES = 1 << 16  # bytes, in one area
+MAX_NOTE_AREAS = 32
+_NOTE = struct.Struct("<III")  # namesz, descsz, type
+
+
+class Bytes(Protocol):
+    """A file's contents."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, part: slice, /) -> bytes: ...
+
+
+class _Unmapped:
+    """An open file, read on demand: /proc/kcore cannot be mapped, and a mapped file may shrink."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._size = os.fstat(descriptor).st_size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice, /) -> bytes:
+        start, end, _ = part.indices(self._size)
+        return os.pread(self._descriptor, end - start, start) if start < end else b""
 
 
 class Symbol(NamedTuple):
@@ -43,6 +67,10 @@ class ProgramHeader(NamedTuple):
     filesz: int
     memsz: int
 
+    @property
+    def executable(self) -> bool:
+        return bool(self.flags & PF_X)
+
 
 class Section(NamedTuple):
     """Elf64_Shdr."""
@@ -60,18 +88,21 @@ class Section(NamedTuple):
 class Elf:
     """A little-endian ELF file, of either word size. Damaged tables read as empty or short."""
 
-    def __init__(self, data: bytes | mmap.mmap, name: str = "the image") -> None:
-        if len(data) < 64 or data[:6] not in (b"\x7fELF\x01\x01", b"\x7fELF\x02\x01"):
+    def __init__(self, data: Bytes, name: str = "the image") -> None:
+        start = data[:64]
+        if len(start) < 64 or start[:6] not in (b"\x7fELF\x01\x01", b"\x7fELF\x02\x01"):
             raise FormatError(f"{name} is not a little-endian ELF file", offset=0)
         self.data = data
-        self.wide = data[4] == 2
-        header = struct.unpack_from("<QQQ6x5H" if self.wide else "<III6x5H", data, 24)
+        self.wide = start[4] == 2
+        header = struct.unpack_from("<QQQ6x5H" if self.wide else "<III6x5H", start, 24)
         self.entry: int = header[0]
         self._phoff, self._shoff, _, self._phnum, _, self._shnum, self._shstrndx = header[1:]
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Elf:
         """Map the file at `path`. Raises OSError, or FormatError if it is not ELF."""
+        import mmap
+
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             status = os.fstat(descriptor)
@@ -99,13 +130,16 @@ class Elf:
     def segments(self) -> list[ProgramHeader]:
         """The loadable segments, code first, since neighbours can share a page of the file."""
         loads = [header for header in self.program_headers if header.type == PT_LOAD]
-        return sorted(loads, key=lambda segment: not segment.flags & PF_X)
+        return sorted(loads, key=lambda segment: not segment.executable)
+
+    @cached_property
+    def _section_rows(self) -> list[tuple[int, ...]]:
+        layout = "<IIQQQQI12xQ" if self.wide else "<IIIIIII8xI"
+        return list(self._rows(layout, self._shoff, self._shnum * struct.calcsize(layout)))
 
     @cached_property
     def sections(self) -> list[Section]:
-        layout = "<IIQQQQI12xQ" if self.wide else "<IIIIIII8xI"
-        rows = list(self._rows(layout, self._shoff, self._shnum * struct.calcsize(layout)))
-        names = b""
+        rows, names = self._section_rows, b""
         if self._shstrndx < len(rows):
             offset, size = rows[self._shstrndx][4:6]
             names = self.data[offset : offset + size]
@@ -129,7 +163,23 @@ class Elf:
 
     @cached_property
     def build_id(self) -> str | None:
-        return build_id_of(Source(memoryview(self.data)))
+        """In hex. None for a file that has none."""
+        loaded = [(h.offset, h.filesz) for h in self.program_headers if h.type == PT_NOTE]
+        return self._build_id_in(loaded) or self._build_id_in(
+            [(row[4], row[5]) for row in self._section_rows if row[1] == SHT_NOTE]
+        )
+
+    def _build_id_in(self, areas: list[tuple[int, int]]) -> str | None:
+        for offset, length in areas[:MAX_NOTE_AREAS]:
+            notes, at = self.data[offset : offset + min(length, MAX_NOTES)], 0
+            while at + _NOTE.size <= len(notes):
+                name_size, size, kind = _NOTE.unpack_from(notes, at)
+                name_at = at + _NOTE.size
+                start = name_at + (name_size + 3 & ~3)
+                if kind == NT_GNU_BUILD_ID and notes[name_at:start] == b"GNU\0":
+                    return notes[start : start + size].hex() or None
+                at = start + (size + 3 & ~3)
+        return None
 
     def functions(self) -> list[Symbol]:
         """The functions and code labels that symtab and dynsym define."""
@@ -186,6 +236,31 @@ class Elf:
         return struct.iter_unpack(
             layout, table[: len(table) - len(table) % struct.calcsize(layout)]
         )
+
+
+def elf_in(file: int | bytes) -> Elf | None:
+    """The ELF file in these bytes, or at a descriptor that stays open. None if it is not ELF."""
+    try:
+        return Elf(_Unmapped(file) if isinstance(file, int) else file)
+    except FormatError:
+        return None
+
+
+def build_id_of(file: int | bytes) -> str | None:
+    """None for a file that has none, or is not ELF."""
+    elf = elf_in(file)
+    return elf.build_id if elf else None
+
+
+def loaded_segments(file: int | bytes) -> list[ProgramHeader]:
+    """In the file's order. Empty for a file that is not ELF."""
+    elf = elf_in(file)
+    return [header for header in elf.program_headers if header.type == PT_LOAD] if elf else []
+
+
+def same_build(first: str | None, second: str | None) -> bool:
+    """Compare build-ids as perf keeps them: cut or padded to 20 bytes."""
+    return bool(first and second and first[:40].ljust(40, "0") == second[:40].ljust(40, "0"))
 
 
 def address_of(segments: list[ProgramHeader], offset: int) -> int | None:

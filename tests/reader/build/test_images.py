@@ -11,11 +11,10 @@ import tarfile
 import pytest
 
 import ptcap
+from ptcap.elf.file import build_id_of
 from ptcap.reader import Mapping, Problem
 from ptcap.reader.build.from_capture import Origin, SavedCode, build_session
 from ptcap.reader.build.image_search import own_vdso
-from ptcap.reader.elf import build_id_of
-from ptcap.reader.perfdata.byte_source import Source
 from ptcap.reader.session.verify import find_damage
 from tests.reader.builder import (
     PID,
@@ -71,9 +70,7 @@ def built(tmp_path):
 @pytest.mark.parametrize("flags", [(), ("-m32",)])
 @pytest.mark.parametrize("build_id", [BUILD_ID, BUILD_ID[:8], None])
 def test_the_build_id_is_read(build_id, flags):
-    assert build_id_of(Source(memoryview(library(build_id, *flags)))) == (
-        build_id and build_id.hex()
-    )
+    assert build_id_of(library(build_id, *flags)) == (build_id and build_id.hex())
 
 
 def test_a_file_with_the_build_id_is_copied(tmp_path):
@@ -203,7 +200,7 @@ def test_our_vdso_serves_only_this_kernel_or_its_build_id(built):
     builder.features[4] = string(os.uname().release.encode())
     assert image(ptcap.extract(builder.pipe())) == vdso
     assert image(built(Builder().trace(b"x").mmap2(0xF7F00000, len(vdso), "[vdso]"), "32")) is None
-    build_id = bytes.fromhex(build_id_of(Source(memoryview(vdso))))
+    build_id = bytes.fromhex(build_id_of(vdso))
     builder = Builder().trace(b"x").mmap2(HIGH, len(vdso), "[vdso]", build_id=build_id)
     assert image(ptcap.extract(builder.file())) == vdso
 

@@ -6,12 +6,11 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from ptcap.elf.file import PT_LOAD, ProgramHeader, loaded_segments
 from ptcap.export.raw.trace_and_code import code_of, copy_file
 from ptcap.reader.build.images import GENERATED
-from ptcap.reader.elf import PT_LOAD, Extent, loaded_segments
 from ptcap.reader.files import open_regular
 from ptcap.reader.model import Mapping
-from ptcap.reader.perfdata.byte_source import FileSource
 from ptcap.reader.session import layout
 from ptcap.reader.session.staging import plain_name
 from ptcap.text import printable
@@ -38,7 +37,7 @@ class Modules:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._segments: dict[Path, list[Extent]] = {}
+        self._segments: dict[Path, list[ProgramHeader]] = {}
         self._copies: dict[tuple[Path, int], str] = {}
         self._count = 0
 
@@ -58,7 +57,7 @@ class Modules:
             file, loose = self._file_for(module, mapping, loads[module.image], loose)
             # lldb takes modules of one path for one module, so a second load gets another path.
             path = printable(mapping.filename) if loads[module.image] == 1 else file
-            base = self._segments[module.image][0].addr + module.bias
+            base = self._segments[module.image][0].vaddr + module.bias
             entries.append({"systemPath": path, "file": file, "loadAddress": hex(base)})
         for start in range(0, len(loose), MAX_SEGMENTS):
             file = self._new_name(f"generated-{pid}")
@@ -76,13 +75,15 @@ class Modules:
         if image not in self._segments:
             layout.require_file(image)
             with open_regular(image) as file:
-                self._segments[image] = loaded_segments(FileSource(file.fileno()))
+                self._segments[image] = loaded_segments(file.fileno())
         start, end = mapping.image_offset, mapping.image_offset + mapping.len
-        shared = [s for s in self._segments[image] if s.offset < end and start < s.offset + s.size]
+        shared = [
+            s for s in self._segments[image] if s.offset < end and start < s.offset + s.filesz
+        ]
         if not shared:
             return None
         segment = next((s for s in shared if s.executable), shared[0])
-        return _Loaded(image, mapping.addr - start - (segment.addr - segment.offset))
+        return _Loaded(image, mapping.addr - start - (segment.vaddr - segment.offset))
 
     def _file_for(
         self, module: _Loaded, mapping: Mapping, load: int, loose: list[Mapping]
@@ -90,9 +91,9 @@ class Modules:
         """A copy with the code that was modified in place, and the rest of `loose`."""
         patches = {}
         for segment in self._segments[module.image]:
-            start = segment.addr + module.bias
+            start = segment.vaddr + module.bias
             for patch in loose if segment.executable else ():
-                if start < patch.end and patch.addr < start + segment.size:
+                if start < patch.end and patch.addr < start + segment.filesz:
                     patches[patch] = segment.offset + patch.addr - start
         file = None if patches else self._copies.get((module.image, load))
         if not file:
