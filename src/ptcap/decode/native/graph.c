@@ -105,15 +105,19 @@ void block_warm(Block *block, Bits bits)
     }
     if (block->runs[bits].end)
         return;
-    Run run = {block, 0, bits};
+    Run run = {block, 0, bits}, whole = {0};
     for (int steps = 0; steps < LONGEST_RUN && run.rest != NO_BITS; steps++) {
         Block *last = run.end;
         if (!(run.end = run_step(last, &run.rest)))
             break;
         run.instructions += last->count;
         if (last->ending == ENDS_CONDITIONAL)
-            block->runs[bits] = run;
+            whole = run;
     }
+    /* Each step may call Python, and so let in another thread. Coverage counts a run by its start
+     * and expands it later, so one that others can see must never change. */
+    if (!block->runs[bits].end)
+        block->runs[bits] = whole;
 }
 
 static int graph_init(Graph *graph, PyObject *arguments, PyObject *Py_UNUSED(keywords))
