@@ -5,25 +5,40 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ptcap.capture.options import Mode, Options
+from ptcap.capture.target.open_files import OpenFiles
 from ptcap.capture.target.process import Target
-from ptcap.reader.build.origin import Origin
+from ptcap.errors import PtcapError
+from ptcap.reader.build.origin import SavedCode
+from ptcap.reader.problems import Problem
 
 
 @dataclass(frozen=True)
 class Job:
-    """One recording. The backend writes `directory/perf.data` and adds to `origin`.
+    """One recording. The backend writes `directory/perf.data`.
 
-    The supervisor has already noted in `origin` what the target had mapped when it was held,
-    and opened those files. It enforces --cpu, --duration and --max-size itself.
+    The supervisor has already opened in `files` what the target had mapped when it was held, and
+    the backend opens there what it maps later. The supervisor enforces --cpu, --duration and
+    --max-size itself.
     """
 
     options: Options
     target: Target
     directory: Path
-    origin: Origin
+    files: OpenFiles
+
+
+class Findings(NamedTuple):
+    """What a backend learned that its perf.data does not say. `Origin` explains the fields."""
+
+    problems: Sequence[Problem] = ()
+    saved_code: Sequence[SavedCode] = ()
+    no_trace: PtcapError | None = None
+    engine: str | None = None
+    kcore: Path | None = None
+    kallsyms: Path | None = None
 
 
 class Recording(Protocol):
@@ -57,7 +72,7 @@ class Recording(Protocol):
     def resume(self) -> None:
         """Undo `pause`."""
 
-    def finish(self) -> None:
+    def finish(self) -> Findings:
         """Take the last snapshot, complete perf.data, and let go of everything.
 
         Called exactly once, also after an exception. A target that still lives runs on untraced.

@@ -8,6 +8,15 @@ from typing import NamedTuple
 PROT_EXEC = 4
 KERNEL_PID = -1
 _U64 = (1 << 64) - 1
+_NO_FILE = ("//", "[anon", "[heap", "[stack", "/dev/zero", "/anon_hugepage", "/SYSV", "/memfd:")
+
+
+def is_generated(filename: str) -> bool:
+    """Whether code mapped under this name, by perf or in /proc, is the program's own making.
+
+    No ordinary file holds it, and neither does the kernel supply it.
+    """
+    return not filename or filename.startswith(_NO_FILE)
 
 
 class Segment(NamedTuple):

@@ -6,12 +6,12 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 
-from ptcap.capture.backend import Job
+from ptcap.capture.backend import Findings, Job
 from ptcap.capture.hardware import shortfalls
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import MapError
 from ptcap.capture.hardware.trace_writer import Source
-from ptcap.capture.hardware.watch.generated_code import GeneratedCode, is_generated
+from ptcap.capture.hardware.watch.generated_code import GeneratedCode, needs_copying
 from ptcap.capture.hardware.watch.new_code import Ended, Execed, Lookout, Mapped, Started
 from ptcap.capture.hardware.watch.ptrace_stops import Tracer
 from ptcap.capture.host import locked_memory, machine
@@ -22,8 +22,6 @@ from ptcap.elf.file import Elf
 from ptcap.errors import FormatError
 
 _LONGEST_WAIT = 0.1  # seconds: nothing wakes us when a process that we attached to exits
-_MOST_OPEN_FILES = 512
-_PF_EXITING = 4
 
 
 class HardwareRecording:
@@ -43,7 +41,7 @@ class HardwareRecording:
             undo.callback(self._source.finish)
             with contextlib.suppress(OSError):
                 self._facts.threads = len(target.threads())
-            self._generated = GeneratedCode(job.directory, job.origin, self._source.service)
+            self._generated = GeneratedCode(job.directory, self._source.service)
             self._tracer = Tracer(target, exiting=self._exiting, reaped=self._source.reaped)
             undo.callback(self._tracer.release)
             self._let_target_go()
@@ -65,7 +63,7 @@ class HardwareRecording:
     def service(self) -> float:
         if self._tracer.service():  # first, as other threads are overwriting the ring meanwhile
             self._facts.triggered = True
-            self.finish()
+            self._stop()
             return 0
         self._source.service()
         self._take_news()
@@ -83,10 +81,24 @@ class HardwareRecording:
         self._source.resume()
         self._tracer.live = True
 
-    def finish(self) -> None:
+    def finish(self) -> Findings:
+        self._stop()
+        job, plan, source, kernel = self._job, self._plan, self._source, Findings()
+        if plan.options.kernel:
+            from ptcap.capture.hardware.watch.kernel_code import Kernel
+
+            kernel = Kernel().save(job.directory)
+        lacks = shortfalls.problems(job, plan, self._facts, source.failure)
+        return kernel._replace(
+            problems=[*source.problems, *self._generated.problems, *kernel.problems, *lacks],
+            saved_code=self._generated.saved_code,
+            no_trace=shortfalls.explain_no_trace(job, plan, source.failure),
+        )
+
+    def _stop(self) -> None:
         if self._finished:
             return
-        self._finished, job = True, self._job
+        self._finished = True
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._lookout.close)
             cleanup.callback(self._tracer.release)
@@ -95,14 +107,6 @@ class HardwareRecording:
             self._take_news()
             self._facts.has_clock = self._lookout.has_clock
             self._generated.finish()
-        if self._plan.options.kernel:
-            from ptcap.capture.hardware.watch.kernel_code import Kernel
-
-            Kernel().save(job.directory, job.origin)
-        job.origin.problems += shortfalls.problems(
-            job, self._plan, self._facts, self._source.failure
-        )
-        job.origin.no_trace = shortfalls.explain_no_trace(job, self._plan, self._source.failure)
 
     def _open_lookout(self) -> Lookout:
         target, cpus = self._job.target, machine.online_cpus()
@@ -142,7 +146,7 @@ class HardwareRecording:
                     self._mapped(pid, area)
                 case Started():
                     self._facts.started += 1
-                case Ended(_, pid, tid) if _lives(pid, tid):
+                case Ended(_, pid, tid) if procfs.is_running(tid):
                     self._facts.escaped.add(pid)
                 case Execed(_, pid):
                     self._facts.escaped.discard(pid)  # a thread that execs takes the first one's id
@@ -151,31 +155,18 @@ class HardwareRecording:
 
     def _mapped(self, pid: int, area: procfs.Area) -> None:
         self._generated.notice(pid, area)
-        files, name = self._job.origin.open_files, os.fsdecode(area.name)
-        if is_generated(area):
+        if needs_copying(area):
             # Only a program that we started, as ptrace cannot let go without a stop.
             if self._job.target.mode == "run" and not self._finished:
                 self._watch_exit(pid)
-        elif area.is_file and name not in files and len(files) < _MOST_OPEN_FILES:
-            # Now, as it may be deleted or replaced before the recording ends.
-            descriptor = procfs.open_area(pid, area)
-            if descriptor is not None:
-                files[name] = descriptor
+        elif area.is_file:
+            self._job.files.open(pid, area)
 
     def _watch_exit(self, pid: int) -> None:
         if pid not in self._considered:
             self._considered.add(pid)
             if not _checks_for_leaks(pid):
                 self._tracer.watch_exit(pid)
-
-
-def _lives(pid: int, tid: int) -> bool:
-    """Whether a thread is there, and has not begun to exit."""
-    try:
-        flags = procfs.read(pid, f"task/{tid}/stat").rpartition(b")")[2].split()[6]
-    except OSError:
-        return False
-    return not int(flags) & _PF_EXITING
 
 
 def _checks_for_leaks(pid: int) -> bool:

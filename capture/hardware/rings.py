@@ -16,8 +16,8 @@ import select
 import struct
 from collections.abc import Callable, Iterator, Sequence
 
-from ptcap.capture.hardware._native import load_acquire, store_release
 from ptcap.capture.hardware.ring_sizes import Sizes
+from ptcap.capture.host._native import load_acquire, store_release
 from ptcap.capture.host.perf_event import IOC_SET_OUTPUT, Area, Attr, open_event
 
 # struct perf_event_mmap_page

@@ -68,8 +68,6 @@ def explain_no_trace(job: Job, plan: Plan, failure: Problem | None) -> PtcapErro
     if failure:
         return RecordingError(f"nothing was recorded: {failure.message}", remedy=failure.remedy)
     causes = []
-    if any(problem.kind == "size-limit" for problem in job.origin.problems):
-        causes.append("other records used up --max-size")
     if plan.sampling:
         causes.append(f"it ended before the first sample of {plan.sampling.name}")
     if plan.filters:

@@ -12,6 +12,7 @@ class Source(Protocol):
     """It is recording from the moment that it exists."""
 
     failure: Problem | None  # why it stopped by itself, if it has
+    problems: list[Problem]  # what it missed as it started
 
     @property
     def size(self) -> int:

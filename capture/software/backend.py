@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from ptcap.capture.backend import Job
+from ptcap.capture.backend import Findings, Job
 from ptcap.capture.host import explain_ptrace_denial
 from ptcap.capture.options import Mode, Options
 from ptcap.capture.software.code.address_space import Watchlist
@@ -68,7 +68,6 @@ class SoftwareBackend:
                     f"{target.argv[0]} is set-id or unreadable, so only root can trace it",
                     remedy="run ptcap with sudo",
                 )
-        job.origin.engine = job.options.engine or "translate"
         return SoftwareRecording(job)
 
 
@@ -83,6 +82,7 @@ class SoftwareRecording:
         self._output = Output(job, timed=timed, compress_returns=compress_returns, filters=filters)
         self._tracer: Tracer | None = None
         self._triggered = False
+        self._problems: list[Problem] = []
         # A trap is answered soonest on the CPU that it has just left idle.
         self._affinity = os.sched_getaffinity(0)
         try:
@@ -125,21 +125,21 @@ class SoftwareRecording:
             os.sched_setaffinity(0, self._affinity)
 
     def resume(self) -> None:
-        tracer = Tracer(self._job, self._output, self._watch)
+        tracer = Tracer(self._job, self._output, self._watch, self._problems)
         tracer.start()
         self._tracer = tracer
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, self._job.target.cpus or self._affinity)
 
-    def finish(self) -> None:
-        options, problems = self._job.options, self._job.origin.problems
+    def finish(self) -> Findings:
+        options, problems = self._job.options, self._problems
         try:
             self.pause()
             if options.last:
                 self._output.snapshot()
         finally:
             self._output.close()
-        self._job.origin.no_trace = NoTraceError(
+        no_trace = NoTraceError(
             "the trace is empty: "
             + ("the filtered code" if options.filter else "the target")
             + " did not run while it was being recorded",
@@ -157,6 +157,7 @@ class SoftwareRecording:
             remedy = "make room, or record less with --last, --filter or --max-size"
             message = f"the trace could not be written ({cause}), so the recording ended early"
             problems.append(Problem("unfinished", message, remedy=remedy))
+        return Findings(problems, self._output.saved_code, no_trace, options.engine or "translate")
 
 
 def _settings(options: Options) -> tuple[bool, bool]:

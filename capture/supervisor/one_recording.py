@@ -10,13 +10,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ptcap.capture.backend import Backend, Job, Recording
+from ptcap.capture.backend import Backend, Findings, Job, Recording
 from ptcap.capture.host import explain_ptrace_denial
 from ptcap.capture.supervisor.channel import Channel, Control, Live, Plan, Progress, Record, Saved
 from ptcap.capture.supervisor.wakeup import Wakeup
 from ptcap.capture.target import procfs
+from ptcap.capture.target.open_files import OpenFiles
 from ptcap.capture.target.process import Target
-from ptcap.errors import PtcapError, SessionError
+from ptcap.errors import NoTraceError, PtcapError, SessionError
 from ptcap.reader.build.from_capture import build_session
 from ptcap.reader.build.origin import Origin
 from ptcap.reader.model import Mapping
@@ -29,12 +30,22 @@ _TICK = 0.1  # seconds between looks at the size, and reports of progress
 
 
 class Supervision:
-    def __init__(self, request: Record, channel: Channel, wakeup: Wakeup, origin: Origin) -> None:
-        self._request, self._channel, self._wakeup, self._origin = request, channel, wakeup, origin
+    def __init__(
+        self,
+        request: Record,
+        channel: Channel,
+        wakeup: Wakeup,
+        backend_name: str,
+        backend_reason: str | None,
+    ) -> None:
+        self._request, self._channel, self._wakeup = request, channel, wakeup
+        self._backend_name, self._backend_reason = backend_name, backend_reason
+        self._files = OpenFiles()
+        self._problems: list[Problem] = []
         self._options = request.options
         self._recording: Recording | None = None
         self._size = 0
-        self._stopped = self._paused = self._abandoned = False
+        self._stopped = self._paused = self._abandoned = self._timed_out = False
         self._time_left = request.options.duration or math.inf
         self._timeout_at = math.inf
 
@@ -45,9 +56,9 @@ class Supervision:
         image_store: Callable[[Staging], Path] | None,
     ) -> Plan | Saved:
         """Record, and return the last word for the caller. `descriptors` are closed early."""
-        request, origin = self._request, self._origin
+        request = self._request
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._close_files)
+            cleanup.callback(self._files.close)
             if not request.command:
                 self._target = Target.find(request.mode, request.tid)
             staging = self._stage()
@@ -58,7 +69,7 @@ class Supervision:
                     os.close(descriptors.pop())
             target = self._target
             cleanup.callback(target.kill)
-            job = Job(self._options, target, staging.path, origin)
+            job = Job(self._options, target, staging.path, self._files)
             if not request.command and not request.dry_run:
                 cleanup.callback(target.unpin)
                 target.pin(self._options.cpu)
@@ -66,17 +77,16 @@ class Supervision:
                 return Plan(backend.describe(job))
             if request.verbose:
                 self._channel.send(Plan(backend.describe(job)))
-            origin.argv, origin.pid, origin.cpus = target.argv, target.pid, target.cpus
-            origin.image_store = image_store(staging) if image_store else None
-            self._note_mappings()
-            self._record(backend, job)
-            path = self._save(staging)
+            store = image_store(staging) if image_store else None
+            mappings = self._note_mappings()
+            found = self._record(backend, job)
+            path = self._save(staging, self._origin(found, mappings, store))
             if self._abandoned and staging.output is None:
                 return Saved(str(path), final=True)  # nobody would delete it
             cleanup.pop_all()
-        self._close_files()
+        self._files.close()
         self._outlast(path)
-        return Saved(str(path), True, target.returncode, origin.timed_out)
+        return Saved(str(path), True, target.returncode, self._timed_out)
 
     def _stage(self) -> Staging:
         request = self._request
@@ -85,33 +95,27 @@ class Supervision:
         argv = request.command.argv if request.command else self._target.argv
         return Staging.numbered(argv[0], Path(request.directory))
 
-    def _note_mappings(self) -> None:
+    def _note_mappings(self) -> list[Mapping]:
         """Open what is mapped now: it may be deleted later, and perf overlooks some names."""
-        target, origin = self._target, self._origin
+        target = self._target
         if target.mode == "run" and not target.seized:
-            return  # it has yet to exec
+            return []  # it has yet to exec
         try:
             areas = procfs.executable_areas(target.tid)
         except PermissionError:
             if target.mode == "run":
-                return
+                return []
             raise explain_ptrace_denial(target.pid) from None
+        first: dict[str, Mapping] = {}
         for area in areas:
-            name = os.fsdecode(area.name)
-            if area.is_file and name not in origin.open_files:
+            if area.is_file:
+                self._files.open(target.tid, area)
                 where = (area.start, area.end - area.start, area.offset, area.prot, area.flags)
-                if origin.backend == "perf":
-                    origin.extra_mappings.append(Mapping(target.pid, target.pid, *where, name))
-                if (descriptor := procfs.open_area(target.tid, area)) is not None:
-                    origin.open_files[name] = descriptor
-        if target.mode == "attach":
-            origin.root = Path(f"/proc/{target.pid}/root")
+                name = os.fsdecode(area.name)
+                first.setdefault(name, Mapping(target.pid, target.pid, *where, name))
+        return list(first.values()) if self._backend_name == "perf" else []
 
-    def _close_files(self) -> None:
-        while self._origin.open_files:
-            os.close(self._origin.open_files.popitem()[1])
-
-    def _record(self, backend: Backend, job: Job) -> None:
+    def _record(self, backend: Backend, job: Job) -> Findings:
         space = os.statvfs(job.directory)
         limit = self._options.max_size or min(
             DEFAULT_MAX_SIZE, space.f_bavail * space.f_frsize // 3
@@ -124,9 +128,10 @@ class Supervision:
             self._follow(recording, limit)
         finally:
             self._recording = None
-            recording.finish()
+            found = recording.finish()
             self._size = recording.size
         self._target.unpin()
+        return found
 
     def _follow(self, recording: Recording, limit: int) -> None:
         last = reported = time.monotonic()
@@ -140,7 +145,7 @@ class Supervision:
             if recording.size >= limit:
                 message = f"the recording reached {format_size(limit)}, and ended there"
                 remedy = "raise --max-size, or record less with --last or --filter"
-                self._origin.problems.append(Problem("size-limit", message, remedy=remedy))
+                self._problems.append(Problem("size-limit", message, remedy=remedy))
                 return
             if self._request.progress and now - reported >= _TICK:
                 reported = now
@@ -152,7 +157,7 @@ class Supervision:
     def _listen(self, seconds: float, *descriptors: int) -> None:
         """Sleep, and do whatever the caller asks meanwhile."""
         if (left := self._timeout_at - time.monotonic()) <= 0:
-            self._timeout_at, self._origin.timed_out = math.inf, True
+            self._timeout_at, self._timed_out = math.inf, True
             self._target.send_signal(signal.SIGKILL)
         caller = [] if self._abandoned else [self._channel.fileno()]
         ready = self._wakeup.wait([*caller, *descriptors], min(seconds, left))
@@ -189,15 +194,38 @@ class Supervision:
 
     def _say_live(self) -> None:
         size = self._recording.size if self._recording else self._size
-        self._channel.send(Live(self._target.pid, str(self._origin.backend), size))
+        self._channel.send(Live(self._target.pid, self._backend_name, size))
 
-    def _save(self, staging: Staging) -> Path:
+    def _origin(self, found: Findings, mappings: list[Mapping], store: Path | None) -> Origin:
         target = self._target
         target.poll()
-        self._origin.returncode = target.returncode
-        self._origin.signalled_tid = target.signalled.get(-(target.returncode or 0))
+        no_trace = found.no_trace
+        if full := next((p for p in self._problems if p.kind == "size-limit"), None):
+            no_trace = NoTraceError(f"{full.message}, before any trace came", remedy=full.remedy)
+        return Origin(
+            backend=self._backend_name,
+            backend_reason=self._backend_reason,
+            engine=found.engine,
+            argv=target.argv,
+            pid=target.pid,
+            returncode=target.returncode,
+            cpus=target.cpus,
+            timed_out=self._timed_out,
+            signalled_tid=target.signalled.get(-(target.returncode or 0)),
+            problems=[*self._problems, *found.problems],
+            no_trace=no_trace,
+            open_files=self._files.by_name(),
+            root=Path(f"/proc/{target.pid}/root") if target.mode == "attach" else None,
+            saved_code=found.saved_code,
+            extra_mappings=mappings,
+            kcore=found.kcore,
+            kallsyms=found.kallsyms,
+            image_store=store,
+        )
+
+    def _save(self, staging: Staging, origin: Origin) -> Path:
         try:
-            build_session(staging.path, self._origin)
+            build_session(staging.path, origin)
             return staging.commit()
         except PtcapError:
             self._wait_for_target()  # a failure of ours is no reason to cut its work short
@@ -212,7 +240,7 @@ class Supervision:
             self._channel.send(Saved(str(path), final=False))
             self._wait_for_target()
             with contextlib.suppress(OSError, SessionError):  # the user may have moved it
-                note_exit(path, target.returncode, self._origin.timed_out)
+                note_exit(path, target.returncode, self._timed_out)
         self._wait_for_target()
 
     def _wait_for_target(self) -> None:

@@ -20,7 +20,6 @@ from ptcap.capture.supervisor.channel import Channel, Record
 from ptcap.capture.supervisor.one_recording import Supervision
 from ptcap.capture.supervisor.wakeup import Wakeup
 from ptcap.errors import PtcapError, RecordingError
-from ptcap.reader.build.origin import Origin
 from ptcap.reader.session.staging import Staging, hidden_beside, remove
 
 
@@ -93,8 +92,7 @@ class _Supervisor:
     def _record(self, request: Record, descriptors: list[int]) -> object:
         backend, name, reason = self._backend(request)
         backend.check(request.options, request.mode)
-        origin = Origin(backend=name, backend_reason=reason)
-        supervision = Supervision(request, self._channel, self._wakeup, origin)
+        supervision = Supervision(request, self._channel, self._wakeup, name, reason)
         return supervision.run(
             backend, descriptors, self._image_store if request.repeated else None
         )

@@ -8,6 +8,11 @@ import os
 import stat
 from typing import NamedTuple
 
+from ptcap.reader.model import is_generated
+
+_EXITING = 0x4  # PF_EXITING
+_KERNEL_WORKER = 0x10 | 0x4000 | 0x200000  # PF_IO_WORKER, PF_USER_WORKER and PF_KTHREAD
+
 
 class Area(NamedTuple):
     """A line of /proc/PID/maps. `name` is empty for anonymous memory."""
@@ -22,10 +27,13 @@ class Area(NamedTuple):
     name: bytes
 
     @property
+    def is_generated(self) -> bool:
+        return is_generated(os.fsdecode(self.name))
+
+    @property
     def is_file(self) -> bool:
         """Whether the bytes come from an ordinary file, which may since have been deleted."""
-        special = (b"/memfd:", b"/dev/zero", b"/SYSV", b"/anon_hugepage")
-        return self.name.startswith(b"/") and not self.name.startswith(special)
+        return self.name.startswith(b"/") and not self.is_generated
 
     @property
     def flags(self) -> int:
@@ -76,7 +84,21 @@ def open_area(pid: int, area: Area) -> int | None:
 
 
 def threads(pid: int) -> list[int]:
-    return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+    """Those that run the program's code. The kernel adds others, as for io_uring and vhost."""
+    found = []
+    for tid in sorted(map(int, os.listdir(f"/proc/{pid}/task"))):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if not _flags(tid) & _KERNEL_WORKER:
+                found.append(tid)
+    return found
+
+
+def is_running(tid: int) -> bool:
+    """Whether a thread is there, and has not begun to exit. It does not raise."""
+    try:
+        return not _flags(tid) & _EXITING
+    except OSError:
+        return False
 
 
 def family(pid: int) -> list[int]:
@@ -107,4 +129,13 @@ def argv(pid: int) -> list[str]:
 
 def current_cpu(tid: int) -> int:
     """The CPU that the scheduler last chose for the thread."""
-    return int(read(tid, f"task/{tid}/stat").rpartition(b")")[2].split()[36])
+    return _stat(tid, 39)
+
+
+def _flags(tid: int) -> int:
+    return _stat(tid, 9)
+
+
+def _stat(tid: int, field: int) -> int:
+    """A field of the thread's `stat` file, as proc(5) numbers them."""
+    return int(read(tid, f"task/{tid}/stat").rpartition(b")")[2].split()[field - 3])

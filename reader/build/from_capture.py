@@ -77,7 +77,7 @@ def _build_in_place(directory: Path, origin: Origin) -> None:
     with contextlib.closing(recording):
         recording.finish()
     images = _images(directory, origin, room_for_images(directory, recording))
-    origin = dataclasses.replace(origin, problems=origin.problems + problems)
+    origin = dataclasses.replace(origin, problems=[*origin.problems, *problems])
     assemble(directory, recording, images, time.time_ns(), origin)
 
 

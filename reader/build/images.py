@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ptcap.elf.file import ProgramHeader, build_id_of, loaded_segments, offset_of, same_build
 from ptcap.reader.build.image_search import Rejected, Search, Wanted, own_vdso
 from ptcap.reader.files import DISK_FULL, Checksum, NewFile, blocks_of, checksum_of, open_regular
-from ptcap.reader.model import KERNEL_PID, Mapping
+from ptcap.reader.model import KERNEL_PID, Mapping, is_generated
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 from ptcap.reader.session.staging import plain_name
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from ptcap.reader.build.origin import SavedCode
 
 VDSO = "[vdso]"
-# Anonymous memory under the names that the kernel gives it, and a compiler's log of its code.
-GENERATED = re.compile(r"//|\[anon|/dev/zero|/anon_hugepage|/SYSV|/memfd:|.*/jit-\d+\.dump$|$")
+_JITDUMP = re.compile(r".*/jit-\d+\.dump")  # a compiler's log of its code, mapped as a marker
+_SELDOM_RUN = ("[heap", "[stack")  # executable in many programs that run nothing there
 _PERF_MAP_SLACK = 60 * 10**9  # ns; when a process started is known only roughly
 _FOREIGN = "pass the recording machine's files with --sysroot, or its `perf archive` with --archive"
 _OURS = "leave the file in place, and readable, until the recording has ended"
@@ -111,14 +111,14 @@ class Images:
             return mapping
         if mapping.pid == KERNEL_PID:
             return self._in_kcore(mapping)
-        generated = bool(GENERATED.match(name))
+        generated = is_generated(name) or bool(_JITDUMP.fullmatch(name))
         is_file = name.startswith("/") and not generated
         if self._search.ours:
             self._keep_perf_map(mapping, mapped_by, generated)
         if not is_file and (code := self._saved(mapping)):
             offset = code.offset + mapping.addr - code.addr
             return mapping._replace(image=self._adopt(code.file), image_offset=offset)
-        if generated and name not in self._search.open_files:
+        if generated and name not in self._search.open_files and not name.startswith(_SELDOM_RUN):
             self._unsaved[name] += 1
             return mapping
         if name.startswith("[") and name != VDSO:  # the stack, the heap, and emulated pages

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import abc
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -27,9 +28,9 @@ class SavedCode(NamedTuple):
     offset: int = 0
 
 
-@dataclass
+@dataclass(frozen=True)
 class Origin:
-    """How ptcap made a recording."""
+    """How ptcap made a recording. The supervisor puts it together when that has ended."""
 
     backend: str | None = None
     backend_reason: str | None = None  # why it is the software one
@@ -40,16 +41,16 @@ class Origin:
     cpus: list[int] | None = None
     timed_out: bool = False
     signalled_tid: int | None = None
-    problems: list[Problem] = field(default_factory=list)
+    problems: abc.Sequence[Problem] = ()
     no_trace: PtcapError | None = None
     """What to raise if the recording is empty, where capture knows the likely causes."""
 
-    open_files: dict[str, int] = field(default_factory=dict)
+    open_files: abc.Mapping[str, int] = field(default_factory=dict)
     """Descriptors by mapped name, opened while the target lived. Capture closes them."""
     root: Path | None = None
     """Where the target's file system is seen from here."""
-    saved_code: list[SavedCode] = field(default_factory=list)
-    extra_mappings: list[Mapping] = field(default_factory=list)
+    saved_code: abc.Sequence[SavedCode] = ()
+    extra_mappings: abc.Sequence[Mapping] = ()
     """From /proc/PID/maps, before anything ran. Those that perf.data lacks are added."""
     kcore: Path | None = None
     kallsyms: Path | None = None

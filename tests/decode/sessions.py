@@ -1,6 +1,7 @@
 """Sessions made from trace bytes and code, as a hardware backend would have recorded them."""
 
 import struct
+from types import SimpleNamespace
 
 import ptcap
 from ptcap.reader.build.from_capture import Origin, SavedCode, build_session
@@ -26,7 +27,7 @@ class Recording:
         directory.mkdir()
         (directory / "images").mkdir()
         self.directory = directory
-        self.origin = Origin(backend="perf", pid=PID)
+        self.origin = SimpleNamespace(backend="perf", pid=PID, saved_code=[])
         self._model = model
         self._queues = {}
         attr = bytearray(writer.pt_attr(PMU, config))
@@ -98,5 +99,5 @@ class Recording:
     def session(self):
         features = writer.host_features(f"GenuineIntel,6,{self._model},1")
         self._file.finish(features | writer.event_names(self._events, "intel_pt//u"))
-        build_session(self.directory, self.origin)
+        build_session(self.directory, Origin(**vars(self.origin)))
         return ptcap.load(self.directory)

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ptcap.capture.backend import Job
 from ptcap.capture.hardware import shortfalls
-from ptcap.capture.hardware._native import read_tsc
 from ptcap.capture.hardware.backend import HardwareBackend
 from ptcap.capture.hardware.direct import preamble
 from ptcap.capture.hardware.direct.perf_events import Event, Events, demand_of
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import Pieces, Ring
 from ptcap.capture.hardware.sampling import EVENTS
+from ptcap.capture.host._native import read_tsc
 from ptcap.capture.host.perf_event import IOC_DISABLE, IOC_ENABLE
 from ptcap.capture.options import Mode
 from ptcap.errors import OutputError, UsageError
@@ -76,7 +76,9 @@ class DirectSource:
         self._tracing = False
         self._unsettled: set[Ring] = set()  # drained last time round
         self._snapshots: dict[Ring, int] = {}  # a hash of the last
-        self._events = events = _open_on_every_thread(job, plan, expected)
+        events, missed = _open_on_every_thread(job, plan, expected)
+        self._events = events
+        self.problems = [shortfalls.missed_threads(missed)] if missed else []
         with contextlib.ExitStack() as undo:
             undo.callback(events.rings.close)
             try:
@@ -196,8 +198,11 @@ class DirectSource:
                     yield writer.record(RecordType.LOST_SAMPLES, lost + who.pack())
 
 
-def _open_on_every_thread(job: Job, plan: Plan, expected: int | None) -> Events:
-    """A thread that starts meanwhile may inherit all, some or none of them: so start again."""
+def _open_on_every_thread(job: Job, plan: Plan, expected: int | None) -> tuple[Events, set[int]]:
+    """A thread that starts meanwhile may inherit all, some or none of them: so start again.
+
+    Also returns the threads that started during the last attempt.
+    """
     for attempts_left in reversed(range(_ATTACH_ATTEMPTS)):
         events = Events.open(job, plan, expected)
         born: set[int] = set()
@@ -207,9 +212,7 @@ def _open_on_every_thread(job: Job, plan: Plan, expected: int | None) -> Events:
             break
         if attempts_left:
             events.rings.close()
-        else:
-            job.origin.problems.append(shortfalls.missed_threads(born))
-    return events
+    return events, born
 
 
 def _control(events: Iterable[Event], request: int) -> None:

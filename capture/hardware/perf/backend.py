@@ -54,18 +54,19 @@ class PerfBackend(HardwareBackend):
         source = PerfSource(_start(job, plan, demand))
         with contextlib.suppress(OSError):
             if born := set(target.threads()) - threads:
-                job.origin.problems.append(shortfalls.missed_threads(born))
+                source.problems.append(shortfalls.missed_threads(born))
         if target.mode == "run" and not target.seized:
             message = (
                 "ptrace was refused, so the trace begins with the code that launched the target"
             )
-            job.origin.problems.append(Problem("launcher", message, remedy=_USE_DIRECT))
+            source.problems.append(Problem("launcher", message, remedy=_USE_DIRECT))
         return source
 
 
 class PerfSource:
     def __init__(self, perf: PerfProcess) -> None:
         self.failure: Problem | None = None
+        self.problems: list[Problem] = []
         self._perf = perf
         self._stopped = False
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ptcap.capture.hardware.watch import jitdump
 from ptcap.capture.target import procfs
-from ptcap.reader.build.origin import Origin, SavedCode
+from ptcap.reader.build.origin import SavedCode
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 
@@ -26,14 +26,14 @@ _BATCH = 4096 * PAGE  # of address space, between two chances for the rings to d
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 0.005, 1.0
 _REST = 10  # times as long as a copy took, before the next
 _BLANK = (0x00, 0xCC)  # what compilers fill unused space with
-_NOT_GENERATED = (b"[vdso]", b"[vsyscall]", b"[uprobes]", b"[stack]")
 _IN_MEMORY_OR_SWAP = 0xC0  # in the top byte of an entry in /proc/PID/pagemap
 
 Span = tuple[int, int]
 
 
-def is_generated(area: procfs.Area) -> bool:
-    return not area.is_file and area.name not in _NOT_GENERATED
+def needs_copying(area: procfs.Area) -> bool:
+    """A stack is left out: it is executable in many programs that run nothing there."""
+    return area.is_generated and area.name != b"[stack]"
 
 
 class _Space:
@@ -58,10 +58,11 @@ class _Space:
 
 
 class GeneratedCode:
-    def __init__(self, directory: Path, origin: Origin, keep_up: Callable[[], None]) -> None:
+    def __init__(self, directory: Path, keep_up: Callable[[], None]) -> None:
         """`keep_up` is called often during a long copy."""
         self._images = directory / layout.IMAGES
-        self._origin = origin
+        self.saved_code: list[SavedCode] = []
+        self.problems: list[Problem] = []
         self._keep_up = keep_up
         self._spaces: dict[int, _Space] = {}
         self._former: list[_Space] = []
@@ -70,7 +71,7 @@ class GeneratedCode:
 
     def notice(self, pid: int, area: procfs.Area) -> None:
         """Take note of an executable mapping, of any kind."""
-        if is_generated(area):
+        if needs_copying(area):
             self._space(pid).mapped.add((area.start, area.end))
             self._interval, self._due = _FIRST_INTERVAL, self._rested
         elif jitdump.is_marker(area) and (descriptor := procfs.open_area(pid, area)) is not None:
@@ -102,7 +103,7 @@ class GeneratedCode:
                 open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,
                 open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap,
             ):
-                for area in filter(is_generated, procfs.executable_areas(pid)):
+                for area in filter(needs_copying, procfs.executable_areas(pid)):
                     with contextlib.suppress(OSError):  # unmapped since
                         self._copy_area(space, area, memory.fileno(), pagemap.fileno())
         except OSError:
@@ -117,9 +118,7 @@ class GeneratedCode:
                 self._write(space, f"generated-{number}")
             except OSError as error:
                 message = f"the code that process {space.pid} generated could not be saved"
-                self._origin.problems.append(
-                    Problem("missing-image", f"{message} ({error.strerror})")
-                )
+                self.problems.append(Problem("missing-image", f"{message} ({error.strerror})"))
             finally:
                 for _, descriptor in space.dumps:
                     os.close(descriptor)
@@ -158,7 +157,7 @@ class GeneratedCode:
                 f"{space.changed_at:#x}), and only the last version was saved"
             )
             remedy = "pass --backend software, which saves each version"
-            self._origin.problems.append(Problem("changed-image", message, remedy=remedy))
+            self.problems.append(Problem("changed-image", message, remedy=remedy))
 
     def _save(
         self, space: _Space, span: Span, name: str, pieces: Iterable[tuple[int, bytes]]
@@ -173,7 +172,7 @@ class GeneratedCode:
         except OSError:
             path.unlink(missing_ok=True)
             raise
-        self._origin.saved_code.append(SavedCode(space.pid, span[0], size, None, path))
+        self.saved_code.append(SavedCode(space.pid, span[0], size, None, path))
 
 
 def _read(descriptor: int, size: int, offset: int) -> bytes:

@@ -8,9 +8,9 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from ptcap.capture.backend import Findings
 from ptcap.capture.host import machine
 from ptcap.elf.file import loaded_segments
-from ptcap.reader.build.origin import Origin
 from ptcap.reader.files import blocks_of
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
@@ -36,25 +36,25 @@ class Kernel:
             name, size, _, _, _, address, *_ = line.split()
             self.texts.append(Text(b"[%s]" % name, int(address, 16), int(size)))
 
-    def save(self, directory: Path, origin: Origin) -> None:
+    def save(self, directory: Path) -> Findings:
         """Copy its symbols and code into the session, or say why not."""
         if not self.texts:
             message = "the kernel hides its addresses from this user, so its code was not saved"
-            origin.problems.append(Problem("missing-kernel", message, remedy="record with sudo"))
-            return
+            return Findings([Problem("missing-kernel", message, remedy="record with sudo")])
+        found = Findings()
         symbols, core = directory / layout.KALLSYMS, directory / layout.IMAGES / "kcore"
         try:
             core.parent.mkdir(exist_ok=True)
             with open(symbols, "wb", opener=_private) as file:
                 file.write(self._symbols)
-            origin.kallsyms = symbols
+            found = Findings(kallsyms=symbols)
             self._copy_code(core)
-            origin.kcore = core
+            return found._replace(kcore=core)
         except OSError as error:
             core.unlink(missing_ok=True)
             message = f"the kernel's code could not be copied from /proc/kcore ({error.strerror})"
             remedy = "record with sudo, on a kernel with CONFIG_PROC_KCORE that is not locked down"
-            origin.problems.append(Problem("missing-kernel", message, remedy=remedy))
+            return found._replace(problems=[Problem("missing-kernel", message, remedy=remedy)])
 
     def _address(self, name: bytes) -> int:
         line = re.search(rb"^([0-9a-f]+) \w %s$" % name, self._symbols, re.MULTILINE)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from ptcap.capture.host import explain_ptrace_denial
 from ptcap.capture.target import procfs, ptrace
 from ptcap.capture.target.process import Target
+from ptcap.capture.target.seize import seize_all
 
 if TYPE_CHECKING:
     from ptcap.capture.hardware.watch.breakpoints import Breakpoints
@@ -47,7 +48,8 @@ class Tracer:
         options = ptrace.O_TRACEEXEC | ptrace.O_TRACEEXIT
         options |= 0 if target.mode == "region" else _FOLLOW
         if target.mode != "run":
-            self._seize_all(options)
+            only = target.tid if target.mode == "region" else None
+            self._threads.update(seize_all(target.pid, options, only=only))
         elif target.seized:
             target.seized = False  # ours now
             self._threads.add(target.pid)
@@ -91,24 +93,6 @@ class Tracer:
         while self._threads and (stop := self._next_stop(0)):
             with contextlib.suppress(*_GONE):
                 self._let_go(*stop)
-
-    def _seize_all(self, options: int) -> None:
-        tried: set[int] = set()
-        while fresh := set(self._target.threads()) - tried:
-            tried |= fresh
-            for tid in fresh:
-                with contextlib.suppress(*_GONE):
-                    self._seize(tid, options)
-
-    def _seize(self, tid: int, options: int) -> None:
-        try:
-            ptrace.seize(tid, options)
-        except PermissionError:
-            if not _is_ours(tid) and not procfs.status(tid)["State"].startswith(("Z", "X")):
-                raise explain_ptrace_denial(tid) from None
-        else:
-            self._threads.add(tid)
-            ptrace.interrupt(tid)
 
     def _next_stop(self, flags: int) -> tuple[int, int, int] | None:
         """A stopped thread, its event and its signal; None once nothing is left to wait for."""

@@ -10,5 +10,3 @@ def encode(
 
     `ranges` are the pairs of start and end addresses that a filtered encoder traces.
     """
-
-def read_tsc() -> int: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from ptcap.capture.software.output._native import read_tsc
+from ptcap.capture.host._native import read_tsc
 
 _SHIFT = 31
 _LEAST_SPAN_NS = 5_000_000

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ptcap.capture.backend import Job
-from ptcap.capture.software.output._native import read_tsc
+from ptcap.capture.host._native import read_tsc
 from ptcap.capture.software.output.clock import Clock
 from ptcap.capture.software.output.log import Entries, Log, Paths
 from ptcap.capture.software.output.streams import Streams
@@ -32,6 +32,7 @@ class Output:
         self.paths = Paths()
         self.error: Exception | None = None  # why nothing more is being written
         self.code_replaced = False  # whether an address has held two versions of code
+        self.saved_code: list[SavedCode] = []
         self._job = job
         self._clock = Clock()
         self._generated_size = 0
@@ -152,4 +153,4 @@ class Output:
         path.parent.mkdir(exist_ok=True)
         with path.open("ab") as file:
             file.write(code)
-        self._job.origin.saved_code.extend(saved)
+        self.saved_code.extend(saved)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from ptcap.capture.software.output._native import read_tsc
+from ptcap.capture.host._native import read_tsc
 
 DIRECT = 0  # goes on at `next`
 INDIRECT = 1

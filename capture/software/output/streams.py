@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
+from ptcap.capture.host._native import read_tsc
 from ptcap.capture.software.output import _native
 from ptcap.capture.software.output.log import Entries
 from ptcap.reader.perfdata import writer
@@ -74,5 +75,5 @@ class Streams:
 
     def _write(self, stream: _Stream, packets: bytes) -> None:
         place = {"offset": stream.offset, "idx": stream.idx, "tid": stream.tid, "cpu": -1}
-        self._file.auxtrace(packets, reference=_native.read_tsc(), **place)
+        self._file.auxtrace(packets, reference=read_tsc(), **place)
         stream.offset += len(packets)

@@ -23,7 +23,6 @@ from ptcap.capture.software.thread import (
 from ptcap.capture.software.tracing import interruptions, seccomp, signals, syscalls
 from ptcap.capture.software.tracing.inject import take_back_entry
 from ptcap.capture.software.tracing.new_tasks import Births
-from ptcap.capture.software.tracing.seize import OPTIONS, seize_all
 from ptcap.capture.software.tracing.stop_all import Hold
 from ptcap.capture.software.tracing.stop_queue import Events
 from ptcap.capture.software.tracing.syscalls import GRACE, Obstacle
@@ -32,8 +31,17 @@ from ptcap.capture.software.translator import recovery
 from ptcap.capture.software.translator.engine import Translator
 from ptcap.capture.software.translator.templates import TRAP_SIGNAL, At
 from ptcap.capture.target import ptrace
+from ptcap.capture.target.seize import seize_all
 from ptcap.reader.problems import Problem
 
+_OPTIONS = (
+    ptrace.O_TRACESYSGOOD
+    | ptrace.O_TRACEFORK
+    | ptrace.O_TRACEVFORK
+    | ptrace.O_TRACECLONE
+    | ptrace.O_TRACEEXEC
+    | ptrace.O_TRACEEXIT
+)
 _TURN = 0.02  # seconds of work before the supervisor gets a look in
 _EXECVE = Syscall(syscalls.EXECVE, (0,) * 6)
 _STEPPING_FLAGS = TRAP_FLAG | ALIGNMENT_CHECK_FLAG  # they would act on the translator's code too
@@ -42,13 +50,13 @@ _STEPPING_FLAGS = TRAP_FLAG | ALIGNMENT_CHECK_FLAG  # they would act on the tran
 class Tracer:
     """Traces the target from `start` until `release`, or until no thread is left."""
 
-    def __init__(self, job: Job, output: Output, watch: Watchlist) -> None:
+    def __init__(self, job: Job, output: Output, watch: Watchlist, problems: list[Problem]) -> None:
         self.leaving = False
         self.triggered = False
-        self._target, self._problems = job.target, job.origin.problems
+        self._target, self._problems = job.target, problems
         self._translate = job.options.engine != "step"
         self._events = Events()
-        self._files = MappedFiles(job.origin, self._found_rseq)
+        self._files = MappedFiles(job.files, self._found_rseq)
         self._threads: dict[int, Thread] = {}
         self.hold = Hold(self._threads, self._proceed)
         self._births = Births(self._events, self._threads, self._problems)
@@ -60,11 +68,11 @@ class Tracer:
     def start(self) -> None:
         target = self._target
         if target.mode == "run":
-            ptrace.set_options(target.pid, OPTIONS | ptrace.O_EXITKILL)
+            ptrace.set_options(target.pid, _OPTIONS | ptrace.O_EXITKILL)
             self._tasks.adopt(target.pid, [target.pid], [target.pid], exec=True)
             self._finish_exec(self._threads[target.pid])
             return
-        tids = seize_all(target.pid)
+        tids = seize_all(target.pid, _OPTIONS)
         recorded = [target.tid] if target.mode == "region" else tids
         self._unvetted = set(tids)
         self._tasks.adopt(target.pid, tids, recorded, exec=False)
@@ -100,7 +108,6 @@ class Tracer:
             self.service()
         while event := self._events.next(0, many=True):
             self._handle(*event)
-        self._files.close()
 
     def _handle(self, tid: int, status: int) -> None:
         thread, event, number = self._threads.get(tid), status >> 16, status >> 8 & 0xFF

@@ -18,7 +18,7 @@ from ptcap.decode.model import Image
 from ptcap.elf import SymbolTable
 from ptcap.errors import SessionError
 from ptcap.reader.files import open_regular
-from ptcap.reader.model import KERNEL_PID
+from ptcap.reader.model import KERNEL_PID, is_generated
 from ptcap.reader.session import layout
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ class Memory:
         listing = None
         if mapping.pid == KERNEL_PID:
             listing = self._session.kallsyms
-        elif _is_anonymous(mapping):
+        elif is_generated(mapping.filename):
             listing = self._session.path / layout.IMAGES / f"perf-{pid}.map"
         key = mapping.filename, mapping.build_id, mapping.image, listing
         if key not in self._names:
@@ -139,12 +139,12 @@ class Memory:
         return self._names[key]
 
 
-def _is_anonymous(mapping: Mapping) -> bool:
-    return mapping.filename.startswith(("//", "[anon", "/dev/zero", "/memfd:", "/anon_hugepage"))
-
-
 def _offset_of(mapping: Mapping) -> int:
-    return mapping.addr if mapping.pid == KERNEL_PID or _is_anonymous(mapping) else mapping.pgoff
+    return (
+        mapping.addr
+        if mapping.pid == KERNEL_PID or is_generated(mapping.filename)
+        else mapping.pgoff
+    )
 
 
 def _region_of(names: Names, offset: int, size: int, code: bytes) -> Region:

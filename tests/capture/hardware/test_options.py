@@ -144,7 +144,7 @@ def test_a_limit_that_comes_before_any_trace(rig):
         wait_until(lambda: pmu.log("done") or running.poll() is not None)
         ended.touch()
         assert running.wait() == 125
-        assert b"used up --max-size" in running.stderr.read()
+        assert b"before any trace came" in running.stderr.read()
 
 
 def test_perf(rig):

@@ -12,7 +12,6 @@ from ptcap.capture.hardware.watch import jitdump
 from ptcap.capture.hardware.watch.generated_code import GeneratedCode
 from ptcap.capture.hardware.watch.kernel_code import Kernel
 from ptcap.capture.target import procfs
-from ptcap.reader.build.origin import Origin
 from tests.capture.hardware.rig import kinds, steps
 from tests.capture.host.mocks import mock_machine
 from tests.support import build, tool
@@ -50,8 +49,7 @@ def test_leak_sanitizer_still_works(rig):
 
 @pytest.fixture
 def generated(tmp_path):
-    origin = Origin()
-    return GeneratedCode(tmp_path, origin, lambda: None), origin
+    return GeneratedCode(tmp_path, lambda: None)
 
 
 def area_of(memory):
@@ -60,15 +58,15 @@ def area_of(memory):
     return next(area for area in areas if area.start <= address < area.end)
 
 
-def saved(origin, address, size):
-    (code,) = [c for c in origin.saved_code if c.addr <= address < c.addr + c.len]
+def saved(generated, address, size):
+    (code,) = [c for c in generated.saved_code if c.addr <= address < c.addr + c.len]
     with open(code.file, "rb") as file:
         return os.pread(file.fileno(), size, address - code.addr)
 
 
 @pytest.mark.parametrize(("second", "changed"), [(b"\x90\xc3\x90\xc3", False), (b"\xc3", True)])
 def test_code_outlives_its_mapping_and_a_rewrite_is_reported(generated, second, changed):
-    code, origin = generated
+    code = generated
     with mmap.mmap(-1, 1 << 30, prot=RWX) as memory:
         area = area_of(memory)
         code.notice(os.getpid(), area)
@@ -76,9 +74,9 @@ def test_code_outlives_its_mapping_and_a_rewrite_is_reported(generated, second, 
             memory[8192 : 8192 + len(version)] = version
             code.copy(os.getpid())
     code.finish()
-    assert saved(origin, area.start + 8192, len(second)) == second
-    assert [f"{area.start + 8192:#x}" in p.message for p in origin.problems] == [True] * changed
-    assert sum(os.stat(code.file).st_blocks for code in origin.saved_code) * 512 < 1 << 20
+    assert saved(generated, area.start + 8192, len(second)) == second
+    assert [f"{area.start + 8192:#x}" in p.message for p in code.problems] == [True] * changed
+    assert sum(os.stat(code.file).st_blocks for code in generated.saved_code) * 512 < 1 << 20
 
 
 def dump_of(*loads):
@@ -122,19 +120,19 @@ def test_the_kernels_text_and_modules_are_cut_out_of_kcore(tmp_path, monkeypatch
     kcore += struct.pack("<II6Q", 1, 7, 8192, 0xFFFFFFFFC0000000, 0, 4096, 4096, 1)
     memory = os.urandom(8192)
     (tmp_path / "proc/kcore").write_bytes(kcore.ljust(4096, b"\0") + memory)
-    Kernel().save(tmp_path, origin := Origin())
+    found = Kernel().save(tmp_path)
 
-    listing = subprocess.check_output([tool("readelf"), "-lW", origin.kcore], text=True)
+    listing = subprocess.check_output([tool("readelf"), "-lW", found.kcore], text=True)
     loads = [line.split()[1:5] for line in listing.splitlines() if "LOAD" in line]
-    copy = origin.kcore.read_bytes()
+    copy = found.kcore.read_bytes()
     assert {
         int(at, 16): copy[int(offset, 16) :][: int(size, 16)] for offset, at, _, size in loads
     } == {
         0xFFFFFFFF81000000: memory[:256],
         0xFFFFFFFFC0000040: memory[4096 + 64 : 4096 + 96],
     }
-    assert origin.kallsyms.read_text().strip() == KALLSYMS
-    assert (origin.problems, origin.kcore.stat().st_mode & 0o077) == ([], 0)
+    assert found.kallsyms.read_text().strip() == KALLSYMS
+    assert (found.problems, found.kcore.stat().st_mode & 0o077) == ((), 0)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +141,6 @@ def test_the_kernels_text_and_modules_are_cut_out_of_kcore(tmp_path, monkeypatch
 )
 def test_a_kernel_that_cannot_be_read_is_a_problem(tmp_path, monkeypatch, symbols, cause):
     mock_machine(monkeypatch, tmp_path, {"proc/kallsyms": symbols})
-    Kernel().save(tmp_path, origin := Origin())
-    assert [(p.kind, cause in p.message) for p in origin.problems] == [("missing-kernel", True)]
-    assert origin.kcore is None
+    found = Kernel().save(tmp_path)
+    assert [(p.kind, cause in p.message) for p in found.problems] == [("missing-kernel", True)]
+    assert found.kcore is None

@@ -1,7 +1,6 @@
 /* The Python face of the encoder. _native.pyi documents it. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <x86intrin.h>
 
 #include "encoder.h"
 
@@ -65,15 +64,9 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
     return packets;
 }
 
-static PyObject *read_tsc(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
-{
-    return PyLong_FromUnsignedLongLong(__rdtsc());
-}
-
 static PyMethodDef methods[] = {
     {"new_encoder", new_encoder, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
-    {"read_tsc", read_tsc, METH_NOARGS, NULL},
     {0},
 };
 

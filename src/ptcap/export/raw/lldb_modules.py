@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from ptcap.elf.file import PT_LOAD, ProgramHeader, loaded_segments
 from ptcap.export.raw.trace_and_code import code_of, copy_file
-from ptcap.reader.build.images import GENERATED
 from ptcap.reader.files import open_regular
-from ptcap.reader.model import Mapping
+from ptcap.reader.model import Mapping, is_generated
 from ptcap.reader.session import layout
 from ptcap.reader.session.staging import plain_name
 from ptcap.text import printable
@@ -70,7 +69,7 @@ class Modules:
     def _module_of(self, mapping: Mapping) -> _Loaded | None:
         """The load of an ELF file that this mapping is part of."""
         image = mapping.image
-        if not image or (GENERATED.match(mapping.filename) and not mapping.build_id):
+        if not image or (is_generated(mapping.filename) and not mapping.build_id):
             return None
         if image not in self._segments:
             layout.require_file(image)

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from ptcap.export.raw.trace_and_code import copy_file
 from ptcap.reader.build.image_search import DELETED
-from ptcap.reader.build.images import GENERATED
-from ptcap.reader.model import KERNEL_PID, Mapping
+from ptcap.reader.model import KERNEL_PID, Mapping, is_generated
 from ptcap.reader.perfdata import records, writer
 from ptcap.reader.perfdata.framing import RecordType
 from ptcap.reader.session.directory import Session
@@ -72,7 +71,7 @@ class Tree:
 
     def _copy_as(self, image: Path, name: str) -> bool:
         root, *parts = name.split("/")
-        special = GENERATED.match(name) or name.startswith((_OWN_FOLDER, "/tmp/perf-"))
+        special = is_generated(name) or name.startswith((_OWN_FOLDER, "/tmp/perf-"))
         if root or special or DELETED in name or {"", ".", ".."} & {*parts}:
             return False
         if len(parts) <= _MAX_DEPTH:

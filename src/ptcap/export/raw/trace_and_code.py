@@ -8,9 +8,8 @@ from typing import BinaryIO
 
 from ptcap.errors import SessionError
 from ptcap.export._exporter import Request
-from ptcap.reader.build.images import GENERATED
 from ptcap.reader.files import blocks_of, copy_regular, data_in, open_regular
-from ptcap.reader.model import KERNEL_PID, Mapping
+from ptcap.reader.model import KERNEL_PID, Mapping, is_generated
 from ptcap.reader.session import layout
 from ptcap.reader.session.address_spaces import part_of, visible
 from ptcap.reader.session.directory import Session, Stream
@@ -113,7 +112,7 @@ def _saved_parts(mapping: Mapping) -> Iterator[Mapping]:
     """A compiler reserves far more than it fills, and the rest is holes in the image."""
     if not mapping.image:
         return
-    if mapping.len <= LARGE or not GENERATED.match(mapping.filename):
+    if mapping.len <= LARGE or not is_generated(mapping.filename):
         yield mapping
         return
     shift = mapping.addr - mapping.image_offset

@@ -58,7 +58,7 @@ static PyMethodDef functions[] = {
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
-    .m_name = "ptcap.capture.hardware._native",
+    .m_name = "ptcap.capture.host._native",
     .m_methods = functions,
 };
 
