@@ -255,7 +255,7 @@ def test_our_own_cut_recording_keeps_its_last_bytes(tmp_path):
 ON_A_SMALL_DISK = """
 import contextlib, shutil, sys
 from pathlib import Path
-from ptcap.reader.build import Origin, build_session
+from ptcap.reader.build.from_capture import Origin, build_session
 source, disk, output = map(Path, sys.argv[1:])
 with contextlib.suppress(OSError):
     (disk / "perf.data").write_bytes(source.read_bytes())
