@@ -43,7 +43,7 @@ BACK = "inner3 outer2 main2"
         ("tnt:Tn tip:inner3", f"Main Outer Inner <mismatch> {BACK}"),
         (
             "tnt:T ovf fup:inner3 tnt:T tip:inner3",
-            f"Main Outer Inner <overflow> <unknown-return> {BACK}",
+            f"Main Outer Inner <overflow> inner3 <unknown-return> {BACK}",
         ),
     ],
 )

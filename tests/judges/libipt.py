@@ -19,6 +19,15 @@ def instructions(session, *, overflows=False):
     return _words("instructions", session, overflows)
 
 
+def before_error(session):
+    """The address of each instruction of the only stream, up to the error that it must have."""
+    (stream,) = session.streams
+    arguments, changes = command("instructions", session, stream, stream.path)
+    done = subprocess.run(arguments, input=changes, capture_output=True, check=False)
+    assert done.returncode == 1, done.stderr.decode()
+    return list(array("Q", done.stdout))
+
+
 def ptwrites(session):
     """{tid: the value, the address and the TSC of each PTWRITE}."""
     found = _words("ptwrites", session, overflows=True)

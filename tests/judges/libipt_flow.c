@@ -73,8 +73,9 @@ static void list_instructions(const struct pt_config *config)
     int status = pt_insn_sync_forward(decoder);
     while (status >= 0 && (status & pts_event_pending || !(status & pts_eos))) {
         if (!(status & pts_event_pending)) {
+            instruction.iclass = ptic_error; /* one that ran has a class, even with an error */
             status = pt_insn_next(decoder, &instruction, sizeof instruction);
-            if (status >= 0 && !wants_ptwrites)
+            if ((status >= 0 || (status != -pte_eos && instruction.iclass)) && !wants_ptwrites)
                 fwrite_unlocked(&instruction.ip, sizeof instruction.ip, 1, stdout);
         } else if ((status = pt_insn_event(decoder, &event, sizeof event)) >= 0) {
             note(&event);

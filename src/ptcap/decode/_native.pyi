@@ -58,6 +58,7 @@ ERRATUM_BDM64: int
 ERRATUM_SKD007: int
 ERRATUM_SKD022: int
 ERRATUM_SKL014: int
+ERRATUM_SKZ84: int
 
 class Graph:
     """The blocks of `size` bytes of code. A subclass disassembles them."""

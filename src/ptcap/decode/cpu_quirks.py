@@ -15,6 +15,7 @@ BUS_HERTZ = 100_000_000
 _BROADWELL = {0x3D, 0x47, 0x4F, 0x56}
 _SKYLAKE_CLIENT = {0x4E, 0x5E, 0x8E, 0x9E, 0xA5, 0xA6}
 _BEFORE_ALDER_LAKE = _SKYLAKE_CLIENT | {0x55, 0x66, 0x6A, 0x6C, 0x7D, 0x7E, 0x8C, 0x8D, 0xA7, 0xA8}
+_SERVERS = {(6, model) for model in (0x55, 0x6A, 0x6C, 0x8F, 0xAD, 0xAE, 0xCF)} | {(0x13, 1)}
 
 
 def errata(session: Session) -> int:
@@ -29,6 +30,8 @@ def errata(session: Session) -> int:
         found |= native.ERRATUM_SKD007
     if model in _BEFORE_ALDER_LAKE and session.config.filter:
         found |= native.ERRATUM_SKL014
+    if (cpu.family, cpu.model) in _SERVERS:
+        found |= native.ERRATUM_SKZ84
     return found
 
 

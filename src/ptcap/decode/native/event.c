@@ -54,6 +54,8 @@ static void take_fup(EventReader *reader, Event *event)
 static EventKind read_overflow(EventReader *reader, Event *event)
 {
     event->has_ip = false;
+    reader->clock.in_psb = false;
+    clock_lose_cycles(&reader->clock);
     take_fup(reader, event); /* where it resolved, if tracing was on by then */
     return EVENT_OVERFLOW;
 }
@@ -76,6 +78,9 @@ static EventKind read_psb(EventReader *reader, Event *event)
             return read_overflow(reader, event);
         case PACKET_END:
             return EVENT_END;
+        case PACKET_PSB: /* the first was cut short, and this one is read again */
+            reader->packets.at -= packet.size;
+            return EVENT_BAD;
         case PACKET_TNT:
         case PACKET_TIP:
         case PACKET_PGE:
@@ -109,9 +114,15 @@ static inline EventKind read_event(EventReader *reader, Event *event)
             return EVENT_DISABLE;
         case PACKET_FUP:
             set_address(event, &packet);
+            if (fup_means == EVENT_PASS) /* after an overflow, the mode may be another */
+                reader->word_bits = reader->next_word_bits;
             return fup_means;
-        case PACKET_PSB:
-            return read_psb(reader, event);
+        case PACKET_PSB: {
+            reader->clock.in_psb = true;
+            EventKind kind = read_psb(reader, event);
+            reader->clock.in_psb = false;
+            return kind;
+        }
         case PACKET_OVF:
             return read_overflow(reader, event);
         case PACKET_PTW:
@@ -140,6 +151,7 @@ static inline EventKind read_event(EventReader *reader, Event *event)
                 return EVENT_PAGING;
             break;
         case PACKET_BAD:
+            clock_lose_cycles(&reader->clock);
             return EVENT_BAD;
         case PACKET_END:
             return EVENT_END;

@@ -65,11 +65,11 @@ static bool disables(Flow *flow, const Block *block)
 
     if (!block->count)
         return false;
-    if (block->ending >= ENDS_FAR_JUMP)
+    if (block->ending > ENDS_CALL) /* it needs the trace, which has nothing else to say */
         return true;
     uint64_t target = direct_target(flow, flow->place, is_direct_branch(block));
     if (event->has_ip)
-        return block->ending > ENDS_CALL || target == event->ip;
+        return target == event->ip;
     /* SKL014: a direct branch out of the filtered range may come without its target. */
     return block->ending == ENDS_MOV_CR3 ||
            (has_erratum(flow, ERRATUM_SKL014) && is_direct_branch(block) &&
@@ -200,11 +200,19 @@ static void take_ptwrite(Flow *flow)
                             event->value, .time = flow->events.clock.now});
 }
 
+/* Run up to the address of a PSB+. Only a far branch changes the mode, so that must agree. */
+static bool reach_sync(Flow *flow)
+{
+    if (flow_reach(flow, flow->event.ip) && flow->word_bits != flow->events.word_bits)
+        flow_lose(flow, GAP_MISMATCH);
+    return flow->state == FLOW_ON;
+}
+
 static void take_sync(Flow *flow)
 {
     if (!flow->event.has_ip)
         expect_off(flow);
-    else if (flow->state != FLOW_ON || !flow_reach(flow, flow->event.ip))
+    else if (flow->state != FLOW_ON || !reach_sync(flow))
         resume(flow);
 }
 
@@ -290,7 +298,7 @@ static Stop finish(Flow *flow)
 {
     if (flow->state == FLOW_ON && flow->event.kind == EVENT_SYNC && flow->event.has_ip) {
         flow->time = flow->events.clock.now;
-        flow_reach(flow, flow->event.ip);
+        reach_sync(flow);
     }
     if (flow->state == FLOW_ON && is_fresh(flow) && flow->event.kind == EVENT_END)
         expect_off(flow);

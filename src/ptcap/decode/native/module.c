@@ -171,7 +171,8 @@ static void add_constants(PyObject *module)
                         CONSTANT(BLOCK_ENTRY) CONSTANT(BLOCK_VAGUE) CONSTANT(BLOCK_NOWHERE)
                             CONSTANT(STOP_END) CONSTANT(STOP_FULL) CONSTANT(STOP_CONTEXT)
                                 CONSTANT(ERRATUM_BDM64) CONSTANT(ERRATUM_SKD007)
-                                    CONSTANT(ERRATUM_SKD022) CONSTANT(ERRATUM_SKL014)};
+                                    CONSTANT(ERRATUM_SKD022) CONSTANT(ERRATUM_SKL014)
+                                        CONSTANT(ERRATUM_SKZ84)};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(CONSTANTS) && !PyErr_Occurred(); index++)
         PyModule_AddIntConstant(module, CONSTANTS[index].name, CONSTANTS[index].value);
 #define X(name, text) text "\n"

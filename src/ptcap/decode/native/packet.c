@@ -14,6 +14,8 @@ enum {
     MNT_LEAF = 0x88
 };
 
+#define TMA_RESERVED 0xfe00ff0000
+
 static const uint8_t PSB[PSB_SIZE] = {2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82,
                                       2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82};
 
@@ -48,6 +50,14 @@ static const uint8_t *find_psb(const uint8_t *at, const uint8_t *end)
     while (end - last >= 2 && !memcmp(last, PSB, 2))
         last += 2;
     return first + (last - first) % PSB_SIZE;
+}
+
+static bool is_pattern(const uint8_t *at, const uint8_t *end)
+{
+    for (size_t index = 0; at + index < end; index++)
+        if (at[index] != PSB[index % 2])
+            return false;
+    return true;
 }
 
 static inline PacketKind take(const PacketReader *reader, Packet *packet, PacketKind kind,
@@ -139,10 +149,10 @@ static PacketKind read_extended(PacketReader *reader, Packet *packet)
     case PACKET_MNT:
         return at[2] == MNT_LEAF ? kind : PACKET_BAD;
     case PACKET_TMA:
+        if (!(packet->value & TMA_RESERVED))
+            return kind;
         /* SKZ84: under a hypervisor its fields may be corrupt, and a stray byte follows. */
-        if (packet->value & 0xfe00ff0000)
-            return take(reader, packet, kind, 8, 8);
-        return kind;
+        return reader->errata & ERRATUM_SKZ84 ? take(reader, packet, kind, 8, 8) : PACKET_BAD;
     case PACKET_PTW:
     case PACKET_EXSTOP:
     case PACKET_BEP:
@@ -209,6 +219,19 @@ static inline PacketKind read_packet(PacketReader *reader, Packet *packet)
     return PACKET_BAD;
 }
 
+/* Whether a PSB starts within the packet, which was therefore cut short. */
+static inline bool is_cut_by_psb(const PacketReader *reader, const Packet *packet)
+{
+    const uint8_t *after = reader->at + packet->size, *end = reader->end;
+
+    if (packet->size < 2 || after == end || (after[-1] & 0x7f) != 2 || (after[-1] ^ *after) != 0x80)
+        return false;
+    /* A run of the pattern that reaches the limit has no end to count from. */
+    const uint8_t *limit = end - after > 3 * PSB_SIZE ? after + 3 * PSB_SIZE : end;
+    const uint8_t *psb = find_psb(reader->at, limit);
+    return reader->at < psb && psb < after && !is_pattern(psb, limit);
+}
+
 void packet_reader_init(PacketReader *reader, const void *data, size_t size, unsigned errata)
 {
     const uint8_t *start = data;
@@ -231,6 +254,8 @@ void packet_next(PacketReader *reader, Packet *packet)
         }
     }
     packet->kind = read_packet(reader, packet);
+    if (packet->kind < PACKET_BAD && is_cut_by_psb(reader, packet))
+        packet->kind = PACKET_BAD;
     if (packet->kind >= PACKET_BAD) {
         packet->size = find_psb(reader->at + 1, reader->end) - reader->at;
         packet->value = packet->detail = 0;

@@ -7,15 +7,16 @@
 
 #define PSB_SIZE 16
 
-#define PACKET_KINDS(X)                                                                            \
-    X(PAD, "PAD")                                                                                  \
-    X(PSB, "PSB") X(PSBEND, "PSBEND") X(TNT, "TNT") X(TIP, "TIP") X(PGE, "TIP.PGE")                \
-        X(PGD, "TIP.PGD") X(FUP, "FUP") X(EXEC, "MODE.Exec") X(TSX, "MODE.TSX") X(PIP, "PIP")      \
-            X(VMCS, "VMCS") X(TSC, "TSC") X(TMA, "TMA") X(MTC, "MTC") X(CYC, "CYC") X(CBR, "CBR")  \
-                X(OVF, "OVF") X(STOP, "TraceStop") X(MNT, "MNT") X(PTW, "PTW") X(EXSTOP, "EXSTOP") \
-                    X(MWAIT, "MWAIT") X(PWRE, "PWRE") X(PWRX, "PWRX") X(BBP, "BBP") X(BIP, "BIP")  \
-                        X(BEP, "BEP") X(CFE, "CFE") X(EVD, "EVD") X(TRIG, "TRIG")                  \
-                            X(BAD, "bad") /* from bytes that are no packet up to the next PSB */   \
+#define PACKET_KINDS(X)                                                                           \
+    X(PAD, "PAD")                                                                                 \
+    X(PSB, "PSB")                                                                                 \
+    X(PSBEND, "PSBEND") X(TNT, "TNT") X(TIP, "TIP") X(PGE, "TIP.PGE") X(PGD, "TIP.PGD")           \
+        X(FUP, "FUP") X(EXEC, "MODE.Exec") X(TSX, "MODE.TSX") X(PIP, "PIP") X(VMCS, "VMCS")       \
+            X(TSC, "TSC") X(TMA, "TMA") X(MTC, "MTC") X(CYC, "CYC") X(CBR, "CBR") X(OVF, "OVF")   \
+                X(STOP, "TraceStop") X(MNT, "MNT") X(PTW, "PTW") X(EXSTOP, "EXSTOP")              \
+                    X(MWAIT, "MWAIT") X(PWRE, "PWRE") X(PWRX, "PWRX") X(BBP, "BBP") X(BIP, "BIP") \
+                        X(BEP, "BEP") X(CFE, "CFE") X(EVD, "EVD") X(TRIG, "TRIG")                 \
+                            X(BAD, "bad") /* from bytes that are no packet up to the next PSB */  \
         X(SKIPPED, "skipped") /* before the first PSB, or a packet that the end cuts short */
 
 typedef enum {
@@ -27,7 +28,13 @@ typedef enum {
 
 /* Errata that make one valid stream look like another, so that the CPU must be known. The
  * others leave packets that have no other reading, and are worked around on every CPU. */
-enum { ERRATUM_BDM64 = 1, ERRATUM_SKD007 = 2, ERRATUM_SKD022 = 4, ERRATUM_SKL014 = 8 };
+enum {
+    ERRATUM_BDM64 = 1,
+    ERRATUM_SKD007 = 2,
+    ERRATUM_SKD022 = 4,
+    ERRATUM_SKL014 = 8,
+    ERRATUM_SKZ84 = 16,
+};
 
 typedef struct {
     uint64_t offset, size;

@@ -227,6 +227,9 @@ static inline void take_compressed_return(Flow *flow, Block *block)
     } else if (returns_pop(&flow->returns, &address)) {
         branch(flow, block, RECORD_RETURN, address);
     } else {
+        /* The bit shows that it ran, but not where it led. The gap is at the RET. */
+        flow_execute(flow, block, block->count);
+        flow->ip -= block->lengths[block->count - 1];
         flow->returns.wanting |= !flow->returns.severed;
         flow_lose(flow, GAP_UNKNOWN_RETURN);
     }
