@@ -18,6 +18,8 @@ from ptcap.decode.code_regions import Names, Region
 from ptcap.decode.following import RECORD
 from ptcap.decode.stack import Stack
 from ptcap.elf import Elf, Symbol, SymbolTable, demangle, source_lines
+from ptcap.elf.inlined_calls import InlinedCalls
+from ptcap.elf.units import Units
 from tests.decode.machine import Machine
 from tests.decode.pt_model import Habits
 from tests.decode.sessions import Recording
@@ -67,11 +69,12 @@ def run(data):
 def _read_elf(data):
     with contextlib.suppress(ptcap.FormatError):
         elf = Elf(data)
-        table, lines = SymbolTable.of_elf(elf), source_lines.LineTable(elf)
+        table, lines = SymbolTable.of_elf(elf), source_lines.LineTable(units := Units(elf))
         for symbol in table.symbols[:20]:
             assert table.at(symbol.address) == symbol
             table.find(demangle(symbol.name))
             lines.at(symbol.address)
+            InlinedCalls(units).at(symbol.address)
 
 
 @functools.lru_cache(256)  # so that blocks grow hot

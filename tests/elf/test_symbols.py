@@ -14,6 +14,7 @@ from ptcap import decode
 from ptcap.decode.image_files import ImageFile
 from ptcap.elf import Elf, SymbolTable, demangle
 from ptcap.elf.source_lines import LineTable
+from ptcap.elf.units import Units
 from tests.decode.programs import counted, marked_line, program, record
 from tests.decode.views import calls_by_name
 from tests.support import build, tool
@@ -180,7 +181,7 @@ def test_a_damaged_file_gives_what_is_left(damage, size):
     elf = Elf(bytes(data))
     table = SymbolTable.of_elf(elf)
     assert all(table.at(symbol.address) == symbol for symbol in table.symbols)
-    assert all(row.line for row in LineTable(elf).ranges())
+    assert all(row.line for row in LineTable(Units(elf)).ranges())
 
 
 def test_what_is_not_elf_is_refused(tmp_path):

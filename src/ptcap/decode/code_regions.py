@@ -66,7 +66,7 @@ class Names:
             symbol = self._by_name.get(part.name.partition(".cold")[0]) or part
         start = symbol.address
         offset = start if self._segments is None else offset_of(self._segments, start) or 0
-        name = demangle(symbol.name) or f"{self.image.name}+{start:#x}"
+        name = demangle(symbol.name, self._table.language) or f"{self.image.name}+{start:#x}"
         function = (self._rest + 2 * (start + 1)) % (1 << 64)
         self.functions[function] = Function(name, self.image, offset, symbol.size)
         self._ids[part] = function

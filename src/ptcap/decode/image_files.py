@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING
 
 from ptcap.decode.model import Image
 from ptcap.elf import Elf, SymbolTable
-from ptcap.elf.debug_files import find_debug_file
+from ptcap.elf.debug_files import DebugSearch
 from ptcap.errors import FormatError, SessionError
 from ptcap.reader.files import checksum_of
 from ptcap.reader.model import KERNEL_PID
 from ptcap.reader.session import layout
 
 if TYPE_CHECKING:
+    from ptcap.elf.inlined_calls import InlinedCall, InlinedCalls
     from ptcap.elf.source_lines import LineRange, LineTable, SourceLine
+    from ptcap.elf.units import Units
     from ptcap.reader import Mapping, Session
 
 
@@ -30,10 +32,11 @@ class ImageFile:
         self.image = image
         self.path = path
         self.elf = open_elf(path)
+        self._search = DebugSearch(image.filename)
 
     @cached_property
     def symbols(self) -> SymbolTable:
-        return SymbolTable.of_elf(self.elf, self.image.filename)
+        return SymbolTable.of_elf(self.elf, self._search)
 
     def address_of(self, offset: int) -> int | None:
         """The address of a file offset, or None if no segment loads it."""
@@ -46,14 +49,32 @@ class ImageFile:
         """The whole line table, from the image or from its separate debug file."""
         return self._lines.ranges() if self._lines else iter(())
 
+    def inlined_at(self, address: int) -> tuple[tuple[InlinedCall, ...], int]:
+        """The calls inlined at an address, outermost first, and the address up to which they hold.
+
+        The innermost one stands at `line_at(address)`, and each other at the next one's call site.
+        """
+        return self._inlined.at(address) if self._inlined else ((), 1 << 64)
+
+    @cached_property
+    def _units(self) -> Units | None:
+        if not (elf := self._search.line_file(self.elf)):
+            return None
+        from ptcap.elf.units import Units
+
+        return Units(elf, self._search)
+
     @cached_property
     def _lines(self) -> LineTable | None:
-        elf = self.elf if _has_lines(self.elf) else find_debug_file(self.elf, self.image.filename)
-        if not elf or not _has_lines(elf):
-            return None
         from ptcap.elf.source_lines import LineTable
 
-        return LineTable(elf)
+        return LineTable(self._units) if self._units else None
+
+    @cached_property
+    def _inlined(self) -> InlinedCalls | None:
+        from ptcap.elf.inlined_calls import InlinedCalls
+
+        return InlinedCalls(self._units) if self._units else None
 
 
 def open_image(session: Session, image: Image) -> ImageFile | None:
@@ -91,8 +112,3 @@ def _checksum(session: Session, path: Path) -> tuple[object, object]:
         if isinstance(entry, dict) and entry.get("file") == name:
             return path.stat().st_size, entry.get("crc32")
     return checksum_of(path)
-
-
-def _has_lines(elf: Elf) -> bool:
-    section = elf.section(".debug_line") or elf.section(".zdebug_line")
-    return bool(section and section.size)

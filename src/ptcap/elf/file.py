@@ -7,6 +7,7 @@ import stat
 import struct
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from ptcap.errors import FormatError
@@ -15,11 +16,12 @@ ET_EXEC = 2
 PT_LOAD, PT_INTERP, PT_NOTE, PT_GNU_EH_FRAME = 1, 3, 4, 0x6474E550
 PF_X = 1
 SHT_SYMTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 7, 8, 9, 11
-SHF_EXECINSTR = 4
+SHF_EXECINSTR, SHF_COMPRESSED = 4, 0x800
 STT_NOTYPE, STT_FUNC, STT_GNU_IFUNC = 0, 2, 10
 STB_LOCAL = 0
 NT_GNU_BUILD_ID = 3
 
+BLOCK = 1 << 20
 MAX_NOTES = 1 << 16  # bytes, in one area
 MAX_NOTE_AREAS = 32
 _NOTE = struct.Struct("<III")  # namesz, descsz, type
@@ -93,6 +95,7 @@ class Elf:
         if len(start) < 64 or start[:6] not in (b"\x7fELF\x01\x01", b"\x7fELF\x02\x01"):
             raise FormatError(f"{name} is not a little-endian ELF file", offset=0)
         self.data = data
+        self.path: Path | None = None  # of one that `open` gave
         self.wide = start[4] == 2
         header = struct.unpack_from("<QQQ6x5H" if self.wide else "<III6x5H", start, 24)
         self.entry: int = header[0]
@@ -103,14 +106,21 @@ class Elf:
         """Map the file at `path`. Raises OSError, or FormatError if it is not ELF."""
         import mmap
 
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode) or not status.st_size:
-                return cls(b"", os.fspath(path))
-            return cls(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), os.fspath(path))
-        finally:
-            os.close(descriptor)
+        data: Bytes = b""
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode) and status.st_size:  # opening a device has effects
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            try:
+                data = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+            finally:
+                os.close(descriptor)
+        elf = cls(data, os.fspath(path))
+        elf.path = Path(path)
+        return elf
+
+    def blocks(self) -> Iterator[bytes]:
+        """The whole file, in pieces."""
+        return (self.data[at : at + BLOCK] for at in range(0, len(self.data), BLOCK))
 
     @cached_property
     def program_headers(self) -> list[ProgramHeader]:
@@ -147,6 +157,18 @@ class Elf:
 
     def section(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)
+
+    def debug_section(self, name: str) -> Section | None:
+        """`.debug_NAME`, or its compressed form of old, if it has any contents."""
+        section = self.section(f".debug_{name}") or self.section(f".zdebug_{name}")
+        return section if section and section.size and section.type != SHT_NOBITS else None
+
+    @property
+    def expanded_size(self) -> int:
+        """What the compressed sections say that they hold."""
+        size = slice(8, 16) if self.wide else slice(4, 8)  # ch_size
+        starts = (s.offset for s in self.sections if s.flags & SHF_COMPRESSED)
+        return sum(int.from_bytes(self.data[at : at + 16][size], "little") for at in starts)
 
     def contents(self, section: Section) -> bytes:
         if section.type == SHT_NOBITS:
@@ -202,6 +224,11 @@ class Elf:
                     and (kind := info & 15) in (STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE)
                 ]
         return found
+
+    def symbol_names(self) -> bytes:
+        """The string tables of symtab and dynsym."""
+        tables = (table for table in self.sections if table.type in (SHT_SYMTAB, SHT_DYNSYM))
+        return b"".join(map(self._strings, tables))
 
     def imports(self) -> dict[int, str | int]:
         """What fills each slot of the GOT: a symbol's name, or the address of an ifunc."""

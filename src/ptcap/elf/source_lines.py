@@ -1,18 +1,18 @@
-"""Source lines, from DWARF, by pyelftools. A unit that cannot be parsed has no lines."""
+"""Source lines, from DWARF's line tables."""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import os
 from bisect import bisect_right
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from elftools.elf.elffile import ELFFile
+from ptcap.elf._native import line_sequences
+from ptcap.elf.intervals import Intervals
 
-from ptcap.elf.file import PF_X, Elf
+if TYPE_CHECKING:
+    from ptcap.elf.units import Unit, Units
+
+_LINE, _FILE = (1 << 32) - 1, (1 << 31) - 1
 
 
 class SourceLine(NamedTuple):
@@ -37,100 +37,49 @@ class LineRange(NamedTuple):
     is_statement: bool
 
 
-# Damaged DWARF makes pyelftools raise nearly anything.
-_unless_damaged = contextlib.suppress(Exception)
+class _Sequence(NamedTuple):
+    """The rows of one stretch of code, as `line_sequences` packs them."""
+
+    addresses: Sequence[int]
+    places: Sequence[int]
 
 
 class LineTable:
-    def __init__(self, elf: Elf) -> None:
-        self._code = [(s.vaddr, s.vaddr + s.memsz) for s in elf.segments if s.flags & PF_X]
-        self._parsed: dict[int, list[LineRange]] = {}
-        self._dwarf: Any = None
-        stream: Any = io.BytesIO(elf.data) if isinstance(elf.data, bytes) else elf.data
-        with _unless_damaged:
-            self._dwarf = ELFFile(stream).get_dwarf_info(False, follow_links=False)
+    def __init__(self, units: Units) -> None:
+        self._units = units
+        self._parsed: dict[Unit, Intervals[_Sequence]] = {}
 
     def ranges(self) -> Iterator[LineRange]:
-        for unit in self._units():
-            yield from self._parse(unit)
+        for sequence in self.sequences():
+            yield from sequence
+
+    def sequences(self) -> Iterator[list[LineRange]]:
+        """The ranges of each stretch of code. Where the linker merged code, stretches overlap."""
+        for unit in self._units.all:
+            for addresses, places in self._parse(unit):
+                yield [
+                    LineRange(address, end, file, place & _LINE, bool(place >> 63))
+                    for address, end, place in zip(addresses, addresses[1:], places, strict=False)
+                    if place & _LINE and (file := unit.file(place >> 32 & _FILE))
+                ]
 
     def at(self, address: int) -> SourceLine | None:
         """Only the unit that holds `address` is parsed."""
-        for start, end, offset in self._extents():
-            if start <= address < end:
-                if offset not in self._parsed:
-                    self._parsed[offset] = []
-                    with _unless_damaged:
-                        rows = self._parse(self._dwarf.get_CU_at(offset))
-                        self._parsed[offset] = sorted(row for row in rows if row.end > row.address)
-                rows = self._parsed[offset]
-                index = bisect_right(rows, address, key=lambda row: row.address) - 1
-                if index >= 0 and address < rows[index].end:
-                    return SourceLine(rows[index].file, rows[index].line)
-        return None
+        unit, _ = self._units.by_address.at(address)
+        if not unit:
+            return None
+        if unit not in self._parsed:
+            spans = ((s.addresses[0], s.addresses[-1], s) for s in self._parse(unit))
+            self._parsed[unit] = Intervals(spans)
+        sequence, _ = self._parsed[unit].at(address)
+        if not sequence:
+            return None
+        place = sequence.places[bisect_right(sequence.addresses, address) - 1]
+        file, line = unit.file(place >> 32 & _FILE), place & _LINE
+        return SourceLine(file, line) if file and line else None
 
-    def _units(self) -> Iterator[Any]:
-        with _unless_damaged:
-            yield from self._dwarf.iter_CUs()
-
-    def _extents(self) -> Iterator[tuple[int, int, int]]:
-        """The addresses of each unit, with its offset: from the index, and then from the units."""
-        yield from self._indexed
-        yield from self._unindexed
-
-    @cached_property
-    def _indexed(self) -> list[tuple[int, int, int]]:
-        with _unless_damaged:
-            entries = self._dwarf.get_aranges().entries
-            return [(e.begin_addr, e.begin_addr + e.length, e.info_offset) for e in entries]
-        return []
-
-    @cached_property
-    def _unindexed(self) -> list[tuple[int, int, int]]:
-        known, extents = {offset for _, _, offset in self._indexed}, []
-        for unit in self._units():
-            if unit.cu_offset not in known:
-                with _unless_damaged:
-                    extents += [(*span, unit.cu_offset) for span in self._spans_of(unit)]
-        return extents
-
-    def _spans_of(self, unit: Any) -> Iterator[tuple[int, int]]:
-        attributes = unit.get_top_DIE().attributes
-        base = attributes["DW_AT_low_pc"].value if "DW_AT_low_pc" in attributes else 0
-        if high := attributes.get("DW_AT_high_pc"):
-            yield base, high.value if high.form.startswith("DW_FORM_addr") else base + high.value
-        elif ranges := attributes.get("DW_AT_ranges"):
-            for entry in self._dwarf.range_lists().get_range_list_at_offset(ranges.value, unit):
-                if hasattr(entry, "base_address"):
-                    base = entry.base_address
-                else:
-                    origin = 0 if entry.is_absolute else base
-                    yield origin + entry.begin_offset, origin + entry.end_offset
-
-    def _parse(self, unit: Any) -> list[LineRange]:
-        rows = []
-        with _unless_damaged:
-            program = self._dwarf.line_program_for_CU(unit)
-            states = [entry.state for entry in program.get_entries() if entry.state]
-            files = _file_names(unit, program.header)
-            is_linked = None  # a function that the linker dropped leaves rows near address 0
-            for state, following in zip(states, states[1:], strict=False):  # noqa: RUF007
-                if is_linked is None:
-                    is_linked = any(start <= state.address < end for start, end in self._code)
-                    is_linked = is_linked and state.address > 0
-                if state.end_sequence:
-                    is_linked = None
-                elif is_linked and state.line:
-                    place = files[state.file], state.line, bool(state.is_stmt)
-                    rows.append(LineRange(state.address, following.address, *place))
-        return rows
-
-
-def _file_names(unit: Any, header: Any) -> list[str]:
-    """By file number. Before DWARF 5, files and directories are numbered from 1."""
-    attribute = unit.get_top_DIE().attributes.get("DW_AT_comp_dir")
-    home = attribute.value if attribute else b""
-    skipped = [b""] * (header.version < 5)
-    directories = [*skipped, *header.include_directory]
-    paths = [os.path.join(home, directories[f.dir_index], f.name) for f in header.file_entry]
-    return [os.fsdecode(os.path.normpath(path)) for path in skipped + paths]
+    def _parse(self, unit: Unit) -> Iterator[_Sequence]:
+        for rows in line_sequences(self._units.line_program(unit)):
+            words = memoryview(rows).cast("Q")
+            if self._units.is_linked(words[0]):
+                yield _Sequence(words[::2], words[1::2])

@@ -7,8 +7,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 
-from ptcap.elf.debug_files import find_debug_file
-from ptcap.elf.demangling import demangle, without_parameters
+from ptcap.elf.debug_files import DebugSearch
+from ptcap.elf.demangling import demangle, language_of, without_parameters
 from ptcap.elf.file import Elf, Symbol
 from ptcap.elf.unnamed_functions import plt_stubs, unwound_ranges
 
@@ -19,8 +19,9 @@ _KALLSYMS_LINE = re.compile(r"^([0-9a-f]+) ([tTwW]) (\S+)", re.MULTILINE)
 class SymbolTable:
     """Functions that do not overlap, in `symbols` by address. Some have the empty name."""
 
-    def __init__(self, symbols: Iterable[Symbol], end: int = 1 << 64) -> None:
-        """`end` bounds the last symbol, if it has no size."""
+    def __init__(self, symbols: Iterable[Symbol], end: int = 1 << 64, language: str = "") -> None:
+        """`end` bounds the last symbol, if it has no size. `language` is for `demangle`."""
+        self.language = language
         self._aliases = list(dict.fromkeys(symbols))
         chosen: dict[int, Symbol] = {}
         for symbol in self._aliases:
@@ -42,11 +43,13 @@ class SymbolTable:
                 self.symbols[index] = symbol._replace(size=max(limit - symbol.address, 1))
 
     @classmethod
-    def of_elf(cls, elf: Elf, filename: str | None = None) -> SymbolTable:
-        """The functions of an image. `filename`, where it was run from, helps find debug files."""
-        symbols = elf.functions()
-        if not elf.section(".symtab") and (debug := find_debug_file(elf, filename)):
+    def of_elf(cls, elf: Elf, search: DebugSearch | str | None = None) -> SymbolTable:
+        """The functions of an image. `search` may be just the path that it was run from."""
+        search = search if isinstance(search, DebugSearch) else DebugSearch(search)
+        symbols, language = elf.functions(), language_of(elf.symbol_names())
+        if debug := search.symbol_file(elf):
             symbols += debug.functions()
+            language = language or language_of(debug.symbol_names())
         indirect = sorted((s for s in symbols if s.indirect), key=_preference, reverse=True)
         ifuncs = {symbol.address: symbol.name for symbol in indirect}
         stubs = list(plt_stubs(elf, ifuncs))
@@ -54,7 +57,7 @@ class SymbolTable:
         unnamed = [Symbol("", *span) for span in unwound_ranges(elf) if span[0] not in known]
         code = elf.segments[0] if elf.segments else None
         end = code.vaddr + code.memsz if code else 1 << 64
-        return cls(symbols + stubs + unnamed, end)
+        return cls(symbols + stubs + unnamed, end, language)
 
     @classmethod
     def of_perf_map(cls, text: str) -> SymbolTable:
@@ -102,7 +105,7 @@ class SymbolTable:
         for symbol in self._aliases:
             if symbol.name.endswith("@plt"):
                 continue
-            plain = demangle(symbol.name.partition("@")[0])
+            plain = demangle(symbol.name.partition("@")[0], self.language)
             whole = plain.endswith(")") and "(." in plain  # a part that the compiler split off
             for spelling in {plain, plain if whole else without_parameters(plain)} - {""}:
                 spellings.setdefault(spelling, []).append(symbol)
