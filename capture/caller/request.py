@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ptcap.capture.caller.client import Client
 from ptcap.capture.supervisor.channel import Control, Live, Plan, Record, Saved
+from ptcap.errors import UsageError
 
 if TYPE_CHECKING:
     from ptcap.reader.session.directory import Session
@@ -40,6 +42,17 @@ class LiveRecording:
 
 def absolute(output: Output) -> str | None:
     return None if output is None else os.path.abspath(output)
+
+
+def process_id(process: int | str) -> int:
+    """The process to attach to, given its id or its name."""
+    if isinstance(process, str) and not re.fullmatch(r"-?[0-9]*", process):
+        from ptcap.capture.target.processes import find
+
+        return find(process)
+    if not 0 < int(process or 0) < 2**31:
+        raise UsageError(f"{process!r} is not a process id", remedy="give an id, or a name")
+    return int(process)
 
 
 def converse(

@@ -7,7 +7,7 @@ import abc
 from ptcap.capture.backend import Job
 from ptcap.capture.hardware.plan import Plan, Planner
 from ptcap.capture.hardware.recording import HardwareRecording
-from ptcap.capture.hardware.trace_writer import Source
+from ptcap.capture.hardware.trace_writer import TraceWriter
 from ptcap.capture.host import probes
 from ptcap.capture.options import Mode, Options
 from ptcap.errors import UsageError
@@ -43,5 +43,5 @@ class HardwareBackend(abc.ABC):
     def _describe(self, job: Job, plan: Plan) -> str: ...
 
     @abc.abstractmethod
-    def _open(self, job: Job, plan: Plan) -> Source:
+    def _open(self, job: Job, plan: Plan) -> TraceWriter:
         """Start recording the target, without letting it go."""

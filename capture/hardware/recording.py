@@ -1,4 +1,4 @@
-"""A hardware recording under way: its source, and all that watches the target beside it."""
+"""A hardware recording under way: its writer, and all that watches the target beside it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,16 @@ from ptcap.capture.backend import Findings, Job
 from ptcap.capture.hardware import shortfalls
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import MapError
-from ptcap.capture.hardware.trace_writer import Source
+from ptcap.capture.hardware.trace_writer import TraceWriter
 from ptcap.capture.hardware.watch.generated_code import GeneratedCode, needs_copying
-from ptcap.capture.hardware.watch.new_code import Ended, Execed, Lookout, Mapped, Started
-from ptcap.capture.hardware.watch.ptrace_stops import Tracer
+from ptcap.capture.hardware.watch.process_watcher import (
+    Ended,
+    Execed,
+    Mapped,
+    ProcessWatcher,
+    Started,
+)
+from ptcap.capture.hardware.watch.ptrace_stops import PtraceStops
 from ptcap.capture.host import locked_memory, machine
 from ptcap.capture.host.backend_choice import with_way_out
 from ptcap.capture.host.diagnosis import explain_ptrace_denial
@@ -25,7 +31,9 @@ _LONGEST_WAIT = 0.1  # seconds: nothing wakes us when a process that we attached
 
 
 class HardwareRecording:
-    def __init__(self, job: Job, plan: Plan, open_source: Callable[[Job, Plan], Source]) -> None:
+    def __init__(
+        self, job: Job, plan: Plan, open_writer: Callable[[Job, Plan], TraceWriter]
+    ) -> None:
         """Start recording, and let the target go."""
         self._job, self._plan = job, plan
         self._facts = shortfalls.Facts()
@@ -35,64 +43,64 @@ class HardwareRecording:
         if plan.trigger and target.mode == "run" and not target.seized:
             raise explain_ptrace_denial(None)
         with contextlib.ExitStack() as undo:
-            self._lookout = self._open_lookout()
-            undo.callback(self._lookout.close)
-            self._source = open_source(job, plan)
-            undo.callback(self._source.finish)
+            self._watcher = self._open_watcher()
+            undo.callback(self._watcher.close)
+            self._writer = open_writer(job, plan)
+            undo.callback(self._writer.finish)
             with contextlib.suppress(OSError):
                 self._facts.threads = len(target.threads())
-            self._generated = GeneratedCode(job.directory, self._source.service)
-            self._tracer = Tracer(target, exiting=self._exiting, reaped=self._source.reaped)
-            undo.callback(self._tracer.release)
+            self._generated = GeneratedCode(job.directory, self._writer.service)
+            self._stops = PtraceStops(target, exiting=self._exiting, reaped=self._writer.reaped)
+            undo.callback(self._stops.release)
             self._let_target_go()
             undo.pop_all()
 
     @property
     def size(self) -> int:
-        return self._source.size
+        return self._writer.size
 
     @property
     def descriptors(self) -> Sequence[int]:
-        return [*self._source.descriptors, *self._lookout.descriptors]
+        return [*self._writer.descriptors, *self._watcher.descriptors]
 
     @property
     def done(self) -> bool:
-        all_escaped = bool(self._facts.escaped) and not self._lookout.descriptors
-        return self._finished or self._source.failure is not None or all_escaped
+        all_escaped = bool(self._facts.escaped) and not self._watcher.descriptors
+        return self._finished or self._writer.failure is not None or all_escaped
 
     def service(self) -> float:
-        if self._tracer.service():  # first, as other threads are overwriting the ring meanwhile
+        if self._stops.service():  # first, as other threads are overwriting the ring meanwhile
             self._facts.triggered = True
             self._stop()
             return 0
-        self._source.service()
+        self._writer.service()
         self._take_news()
         return min(_LONGEST_WAIT, self._generated.service())
 
     def snapshot(self) -> None:
-        self._source.snapshot()
+        self._writer.snapshot()
 
     def pause(self) -> None:
-        self._tracer.live = False
-        self._source.pause()
-        self._source.service()
+        self._stops.live = False
+        self._writer.pause()
+        self._writer.service()
 
     def resume(self) -> None:
-        self._source.resume()
-        self._tracer.live = True
+        self._writer.resume()
+        self._stops.live = True
 
     def finish(self) -> Findings:
         self._stop()
-        job, plan, source, kernel = self._job, self._plan, self._source, Findings()
+        job, plan, writer, kernel = self._job, self._plan, self._writer, Findings()
         if plan.options.kernel:
             from ptcap.capture.hardware.watch.kernel_code import Kernel
 
             kernel = Kernel().save(job.directory)
-        lacks = shortfalls.problems(job, plan, self._facts, source.failure)
+        lacks = shortfalls.problems(job, plan, self._facts, writer.failure)
         return kernel._replace(
-            problems=[*source.problems, *self._generated.problems, *kernel.problems, *lacks],
+            problems=[*writer.problems, *self._generated.problems, *kernel.problems, *lacks],
             saved_code=self._generated.saved_code,
-            no_trace=shortfalls.explain_no_trace(job, plan, source.failure),
+            no_trace=shortfalls.explain_no_trace(job, plan, writer.failure),
         )
 
     def _stop(self) -> None:
@@ -100,22 +108,22 @@ class HardwareRecording:
             return
         self._finished = True
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._lookout.close)
-            cleanup.callback(self._tracer.release)
-            self._tracer.hold()
-            self._source.finish()
+            cleanup.callback(self._watcher.close)
+            cleanup.callback(self._stops.release)
+            self._stops.hold()
+            self._writer.finish()
             self._take_news()
-            self._facts.has_clock = self._lookout.has_clock
+            self._facts.has_clock = self._watcher.has_clock
             self._generated.finish()
 
-    def _open_lookout(self) -> Lookout:
+    def _open_watcher(self) -> ProcessWatcher:
         target, cpus = self._job.target, machine.online_cpus()
         try:
             with locked_memory.whole_budget():
-                return Lookout(target.threads(), cpus, inherit=target.mode != "region")
+                return ProcessWatcher(target.threads(), cpus, inherit=target.mode != "region")
         except MapError:
             raise with_way_out(
-                locked_memory.explain_refusal(Lookout.locked_memory(len(cpus)))
+                locked_memory.explain_refusal(ProcessWatcher.locked_memory(len(cpus)))
             ) from None
         except OSError as error:
             raise shortfalls.explain_refusal(error, self._job) from None
@@ -130,7 +138,7 @@ class HardwareRecording:
         if self._plan.trigger:
             from ptcap.capture.hardware.watch.breakpoints import Breakpoints
 
-            self._tracer.watch_trigger(Breakpoints(self._plan.trigger))
+            self._stops.watch_trigger(Breakpoints(self._plan.trigger))
         else:
             target.release()
 
@@ -140,7 +148,7 @@ class HardwareRecording:
             self._generated.copy(tid)
 
     def _take_news(self) -> None:
-        for news in self._lookout.news():
+        for news in self._watcher.news():
             match news:
                 case Mapped(_, pid, area):
                     self._mapped(pid, area)
@@ -166,7 +174,7 @@ class HardwareRecording:
         if pid not in self._considered:
             self._considered.add(pid)
             if not _checks_for_leaks(pid):
-                self._tracer.watch_exit(pid)
+                self._stops.watch_exit(pid)
 
 
 def _checks_for_leaks(pid: int) -> bool:

@@ -18,7 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ptcap.capture.hardware.ring_sizes import Sizes
 from ptcap.capture.host._native import load_acquire, store_release
-from ptcap.capture.host.perf_event import IOC_SET_OUTPUT, Area, Attr, open_event
+from ptcap.capture.host.perf_event import IOC_SET_OUTPUT, Area, open_event
+from ptcap.reader.perfdata.event_attr import EventAttr
 
 # struct perf_event_mmap_page
 _LOCK, _CAPABILITIES, _CLOCK = 8, 40, struct.Struct("<50xHI8xQ")
@@ -133,7 +134,7 @@ class Rings:
     def __iter__(self) -> Iterator[Ring]:
         return iter(self._rings.values())
 
-    def open(self, attr: Attr, slot: Slot, group: int = -1) -> tuple[int, Ring]:
+    def open(self, attr: EventAttr, slot: Slot, group: int = -1) -> tuple[int, Ring]:
         """A new event and its ring. The first on a ring decides whether it can hold trace."""
         tid, cpu = slot
         event = open_event(attr, tid, cpu, group)

@@ -10,12 +10,11 @@ from ptcap.capture.host.perf_event import (
     PERF_TYPE_HARDWARE,
     PERF_TYPE_RAW,
     PERF_TYPE_SOFTWARE,
-    Attr,
-    Flag,
     open_event,
 )
 from ptcap.capture.host.pmu import Pmu
 from ptcap.errors import UnavailableError, UsageError
+from ptcap.reader.perfdata.event_attr import EventAttr, Flag
 from ptcap.units import format_size, parse_size
 
 DEFAULT_FREQUENCY = 1000
@@ -89,13 +88,13 @@ class Sampling(NamedTuple):
             return PERF_TYPE_RAW, int(self.name[1:], 16)
         return EVENTS.get(self.name)
 
-    def attr(self, *, kernel: bool) -> Attr | None:
+    def attr(self, *, kernel: bool) -> EventAttr | None:
         """Without what it needs to join a PT event's group."""
         if not self.code:
             return None
         flags = Flag.EXCLUDE_GUEST | (Flag.EXCLUDE_HV if kernel else Flag.USER_ONLY)
         flags |= 0 if self.period else Flag.FREQ
-        return Attr(*self.code, sample_period=self.period or self.frequency, flags=flags)
+        return EventAttr(*self.code, sample_period=self.period or self.frequency, flags=flags)
 
     def probe(self, *, kernel: bool) -> None:
         """Raises UnavailableError where perf would quietly change the event or its frequency."""
@@ -117,7 +116,7 @@ class Sampling(NamedTuple):
         return f"{self.name}/{rate}/{'uk' if kernel else 'u'}"
 
 
-def on_cpu(attr: Attr, cpu: int, pmu: Pmu) -> Attr:
+def on_cpu(attr: EventAttr, cpu: int, pmu: Pmu) -> EventAttr:
     """A generic event is the large cores' own, unless its config names the PMU of other cores."""
     if attr.type != PERF_TYPE_HARDWARE:
         return attr

@@ -8,7 +8,7 @@ from typing import Protocol
 from ptcap.reader.problems import Problem
 
 
-class Source(Protocol):
+class TraceWriter(Protocol):
     """It is recording from the moment that it exists."""
 
     failure: Problem | None  # why it stopped by itself, if it has

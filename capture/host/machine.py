@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from ptcap.capture.target.procfs import parse_fields
+
 ROOT = "/"
 
 CAP_IPC_LOCK, CAP_SYS_PTRACE, CAP_SYS_ADMIN, CAP_PERFMON = 14, 19, 21, 38
@@ -39,12 +41,12 @@ def setting(name: str) -> int | None:
 
 def cpu() -> dict[str, str]:
     """The first processor's entry in /proc/cpuinfo."""
-    return _fields(read("proc/cpuinfo").partition("\n\n")[0])
+    return parse_fields(read("proc/cpuinfo").partition("\n\n")[0])
 
 
 def status(pid: int | str = "self") -> dict[str, str]:
     """The fields of /proc/PID/status; none if the process is gone."""
-    return _fields(read(f"proc/{pid}/status"))
+    return parse_fields(read(f"proc/{pid}/status", -1))
 
 
 def online_cpus() -> list[int]:
@@ -69,8 +71,3 @@ def in_container() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ or any(
         os.path.exists(os.path.join(ROOT, marker)) for marker in markers
     )
-
-
-def _fields(text: str) -> dict[str, str]:
-    pairs = (line.partition(":") for line in text.splitlines())
-    return {name.strip(): value.strip() for name, _, value in pairs}

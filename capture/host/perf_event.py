@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import enum
 import fcntl
 import mmap
 import os
-import struct
-from typing import NamedTuple
+
+from ptcap.reader.perfdata.event_attr import EventAttr
 
 SYS_PERF_EVENT_OPEN = 298
 PERF_FLAG_FD_CLOEXEC = 8
@@ -24,50 +23,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = _libc.mmap.restype = ctypes.c_long
 
 
-class Flag(enum.IntEnum):
-    """The bit fields of perf_event_attr."""
-
-    DISABLED = 1 << 0
-    INHERIT = 1 << 1
-    EXCLUDE_KERNEL = 1 << 5
-    EXCLUDE_HV = 1 << 6
-    MMAP = 1 << 8
-    COMM = 1 << 9
-    FREQ = 1 << 10
-    ENABLE_ON_EXEC = 1 << 12
-    TASK = 1 << 13
-    WATERMARK = 1 << 14
-    SAMPLE_ID_ALL = 1 << 18
-    EXCLUDE_GUEST = 1 << 20
-    MMAP2 = 1 << 23
-    COMM_EXEC = 1 << 24
-    CONTEXT_SWITCH = 1 << 26
-    BUILD_ID = 1 << 34
-
-    USER_ONLY = EXCLUDE_KERNEL | EXCLUDE_HV
-
-
-class Attr(NamedTuple):
-    """struct perf_event_attr, as of PERF_ATTR_SIZE_VER6."""
-
-    type: int
-    config: int
-    sample_period: int = 0
-    sample_type: int = 0
-    read_format: int = 0
-    flags: int = 0
-    wakeup_watermark: int = 0
-    aux_watermark: int = 0
-    aux_sample_size: int = 0
-
-    def pack(self) -> bytes:
-        return _ATTR.pack(self.type, _ATTR.size, *self[1:])
-
-
-_ATTR = struct.Struct("<IIQQQQQI52xI4xI4x")
-
-
-def open_event(attr: Attr, tid: int = 0, cpu: int = -1, group: int = -1) -> int:
+def open_event(attr: EventAttr, tid: int = 0, cpu: int = -1, group: int = -1) -> int:
     """A descriptor for a new event. Raises OSError."""
     packed = ctypes.create_string_buffer(attr.pack())  # the kernel writes to it on E2BIG
     return call(

@@ -17,22 +17,21 @@ from ptcap.capture.host.perf_event import (
     PERF_COUNT_SW_DUMMY,
     PERF_TYPE_SOFTWARE,
     Area,
-    Attr,
-    Flag,
     call,
     open_event,
 )
 from ptcap.capture.host.pmu import Pmu
+from ptcap.reader.perfdata.event_attr import EventAttr, Flag
 
 SMALLEST_RINGS = 8 * mmap.PAGESIZE  # of one CPU: its data and AUX rings
-_DUMMY = Attr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, flags=Flag.DISABLED | Flag.USER_ONLY)
+_DUMMY = EventAttr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, flags=Flag.DISABLED | Flag.USER_ONLY)
 
 
 def pt_event(pmu: Pmu, config: int, kernel: bool, tid: int = 0) -> int:
     """A PT event that is not started. Raises OSError."""
     flags = Flag.DISABLED | (0 if kernel else Flag.USER_ONLY)
     flags |= Flag.EXCLUDE_GUEST if pmu.shared_with_guests else 0
-    return open_event(Attr(pmu.type, config, flags=flags), tid)
+    return open_event(EventAttr(pmu.type, config, flags=flags), tid)
 
 
 def open_pt(pmu: Pmu, *, kernel: bool = False) -> None:

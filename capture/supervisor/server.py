@@ -19,12 +19,13 @@ from ptcap.capture.host import choose_backend, machine
 from ptcap.capture.supervisor.channel import Channel, Record
 from ptcap.capture.supervisor.one_recording import Supervision
 from ptcap.capture.supervisor.wakeup import Wakeup
-from ptcap.errors import PtcapError, RecordingError
+from ptcap.errors import PtcapError, RecordingError, name_flags
 from ptcap.reader.session.staging import Staging, hidden_beside, remove
 
 
 def main(descriptor: int) -> None:
     """Serve the caller at the other end of a socket, then exit."""
+    name_flags()
     os.set_inheritable(descriptor, False)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):

@@ -53,9 +53,11 @@ class Target:
     @classmethod
     def find(cls, mode: Mode, tid: int) -> Target:
         """The running process that has thread `tid`."""
+        from ptcap.capture.target.processes import command_line
+
         try:
             pid = int(procfs.status(tid)["Tgid"])
-            target = cls(mode, pid, tid if mode == "region" else pid, procfs.argv(pid))
+            target = cls(mode, pid, tid if mode == "region" else pid, command_line(pid) or [""])
         except (FileNotFoundError, ProcessLookupError):
             raise RecordingError(
                 f"there is no process {tid}", remedy="look up its id with ps or pgrep"
@@ -75,12 +77,10 @@ class Target:
             return
         allowed = os.sched_getaffinity(self.tid)
         if cpus == "auto":
-            # The scheduler has just put the thread on the idlest CPU that it knows of.
-            chosen = procfs.current_cpu(self.tid)
-            cpus = (chosen if chosen in allowed else min(allowed),)
+            cpus = (self._idle_cpu(allowed),)
         self._pinned_to = set(cpus)
         try:
-            for tid in [self.tid] if self.mode == "run" else procfs.family(self.pid):
+            for tid in [self.tid] if self.mode == "run" else self._family():
                 with contextlib.suppress(ProcessLookupError):
                     self._affinities[tid] = os.sched_getaffinity(tid)
             for tid in self.threads():
@@ -107,7 +107,7 @@ class Target:
         One that the program has moved elsewhere meanwhile stays there.
         """
         before, self._affinities = self._affinities, {}
-        for tid in procfs.family(self.pid) if self.tid in before and not self.ended else ():
+        for tid in self._family() if self.tid in before and not self.ended else ():
             with contextlib.suppress(OSError):
                 if os.sched_getaffinity(tid) <= self._pinned_to:
                     os.sched_setaffinity(tid, before.get(tid, before[self.tid]))
@@ -159,6 +159,25 @@ class Target:
                         ptrace.detach(pid)
                 elif pid == self.pid:
                     self.reaped(status)
+
+    def _idle_cpu(self, allowed: set[int]) -> int:
+        if self.mode == "run":
+            # The scheduler has just put the new process on the idlest CPU that it knows of.
+            chosen = procfs.current_cpu(self.tid)
+            return chosen if chosen in allowed else min(allowed)
+        from ptcap.capture.target.processes import idlest_cpu
+
+        return idlest_cpu(allowed)
+
+    def _family(self) -> list[int]:
+        """The threads of the process and of its descendants."""
+        from ptcap.capture.target.processes import with_descendants
+
+        found = []
+        for pid in with_descendants([self.pid]):
+            with contextlib.suppress(OSError):
+                found += procfs.threads(pid)
+        return found
 
     def _hold_at_exec(self, launch: Launch) -> None:
         try:

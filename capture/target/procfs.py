@@ -101,30 +101,27 @@ def is_running(tid: int) -> bool:
         return False
 
 
-def family(pid: int) -> list[int]:
-    """The threads of a process and of its descendants, as far as they can be found."""
-    found: list[int] = []
-    pending = [pid]
-    while pending:
-        with contextlib.suppress(OSError):
-            found += (tids := threads(process := pending.pop()))
-            for tid in tids:
-                pending += map(int, read(process, f"task/{tid}/children").split())
-    return found
+def is_alive(pid: int) -> bool:
+    """Whether any thread of a process is running. The first can exit before the others."""
+    try:
+        return is_running(pid) or any(map(is_running, threads(pid)))
+    except OSError:
+        return False
 
 
 def status(pid: int) -> dict[str, str]:
-    """The fields of /proc/PID/status."""
-    lines = os.fsdecode(read(pid, "status")).split("\n")[:-1]
-    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    """The fields of /proc/PID/status. A sandbox such as gVisor leaves many out."""
+    return parse_fields(os.fsdecode(read(pid, "status")))
+
+
+def parse_fields(text: str) -> dict[str, str]:
+    """Lines of `name: value`."""
+    pairs = (line.partition(":") for line in text.split("\n") if line)
+    return {name.strip(): value.strip() for name, _, value in pairs}
 
 
 def comm(tid: int) -> bytes:
     return read(tid, "comm")[:-1]
-
-
-def argv(pid: int) -> list[str]:
-    return [os.fsdecode(part) for part in read(pid, "cmdline").removesuffix(b"\0").split(b"\0")]
 
 
 def current_cpu(tid: int) -> int:

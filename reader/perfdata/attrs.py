@@ -6,16 +6,10 @@ import enum
 import struct
 from typing import NamedTuple
 
+from ptcap.reader.perfdata.event_attr import EventAttr, Flag
 from ptcap.reader.perfdata.framing import HEADER, U32, U64, Frame, RecordType
 
 ATTR_SIZE_VER0 = 64
-# type, size, config, sample_type, read_format, flags, branch_sample_type, sample_regs_user,
-# sample_regs_intr, aux_sample_size
-_ATTR = struct.Struct("<IIQ8xQQQ24xQQ8xQ8xI")
-EXCLUDE_USER = 1 << 4
-EXCLUDE_KERNEL = 1 << 5
-EXCLUDE_HV = 1 << 6
-SAMPLE_ID_ALL = 1 << 18
 
 
 class Field(enum.IntEnum):
@@ -73,9 +67,9 @@ class Attr(NamedTuple):
 
 
 def parse_attr(raw: bytes, ids: bytes) -> Attr:
-    """An attr of any size: the fields that an older perf lacks are zero."""
-    kind, _, *fields = _ATTR.unpack_from(raw.ljust(_ATTR.size, b"\0"))
-    return Attr._make((kind, *fields, struct.unpack_from(f"<{len(ids) // 8}Q", ids), raw))
+    attr = EventAttr.unpack(raw)
+    fields = (getattr(attr, name) for name in Attr._fields[:-2])
+    return Attr._make((*fields, struct.unpack_from(f"<{len(ids) // 8}Q", ids), raw))
 
 
 class SampleId(NamedTuple):
@@ -130,7 +124,7 @@ class _Event:
     def __init__(self, attr: Attr) -> None:
         self.attr = attr
         self.leader = _Words(_LEADER, attr.sample_type)
-        self.trailer = _Words(TRAILER, attr.sample_type if attr.flags & SAMPLE_ID_ALL else 0)
+        self.trailer = _Words(TRAILER, attr.sample_type if attr.flags & Flag.SAMPLE_ID_ALL else 0)
 
 
 class Events:

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ptcap.reader.model import Clock, Cpu, PtConfig
-from ptcap.reader.perfdata.attrs import EXCLUDE_KERNEL, EXCLUDE_USER, Attr, parse_attr
+from ptcap.reader.perfdata.attrs import Attr, parse_attr
+from ptcap.reader.perfdata.event_attr import Flag
 from ptcap.reader.perfdata.records import TimeConv, text
 
 # The intel_pt event's config has the layout of IA32_RTIT_CTL.
@@ -59,8 +60,8 @@ def pt_config(priv: bytes, attrs: Iterable[Attr]) -> PtConfig:
         noretcomp=bool(config & NORETCOMP),
         branch=bool(config & BRANCH or not config & PASS_THROUGH),
         ptwrite=bool(config & PTW),
-        user=not attr.flags & EXCLUDE_USER,
-        kernel=not attr.flags & EXCLUDE_KERNEL,
+        user=not attr.flags & Flag.EXCLUDE_USER,
+        kernel=not attr.flags & Flag.EXCLUDE_KERNEL,
         pmu_type=attr.type,
         tsc_ctc_numerator=info.tsc_ctc_n,
         tsc_ctc_denominator=info.tsc_ctc_d,

@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptcap.reader.perfdata import records, settings
-from ptcap.reader.perfdata.attrs import EXCLUDE_HV, EXCLUDE_KERNEL, SAMPLE_ID_ALL, Field
+from ptcap.reader.perfdata.attrs import Field
+from ptcap.reader.perfdata.event_attr import EventAttr, Flag
 from ptcap.reader.perfdata.features import Feature
 from ptcap.reader.perfdata.file import FILE_HEADER, MAGIC, SECTION
 from ptcap.reader.perfdata.framing import HEADER, U32, U64, RecordType
 
 # The layout that `SampleId` writes.
 SAMPLE_TYPE = Field.IP | Field.TID | Field.TIME | Field.CPU | Field.IDENTIFIER
-ATTR_SIZE = 120  # PERF_ATTR_SIZE_VER6, the largest that every perf since 5.5 reads
-USER_ONLY = EXCLUDE_KERNEL | EXCLUDE_HV
 
 
 class SampleId(NamedTuple):
@@ -105,11 +104,9 @@ class PerfDataWriter:
         return FILE_HEADER.pack(MAGIC, FILE_HEADER.size, *sections, bitmap)
 
 
-def pt_attr(pmu_type: int, config: int, flags: int = USER_ONLY) -> bytes:
+def pt_attr(pmu_type: int, config: int, flags: int = Flag.USER_ONLY) -> bytes:
     """struct perf_event_attr of a PT event whose records end in `SampleId`."""
-    flags |= SAMPLE_ID_ALL
-    attr = struct.pack("<IIQQQQQ", pmu_type, ATTR_SIZE, config, 1, SAMPLE_TYPE, 0, flags)
-    return attr.ljust(ATTR_SIZE, b"\0")
+    return EventAttr(pmu_type, config, 1, SAMPLE_TYPE, flags=flags | Flag.SAMPLE_ID_ALL).pack()
 
 
 def record(kind: int, body: bytes, misc: int = 0) -> bytes:

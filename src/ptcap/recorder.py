@@ -11,7 +11,14 @@ from ptcap.capture.caller import inherit
 from ptcap.capture.caller.client import Client
 from ptcap.capture.caller.inherit import Text
 from ptcap.capture.caller.pipes import Pipes, Redirect
-from ptcap.capture.caller.request import LiveRecording, Output, absolute, converse, open_session
+from ptcap.capture.caller.request import (
+    LiveRecording,
+    Output,
+    absolute,
+    converse,
+    open_session,
+    process_id,
+)
 from ptcap.capture.options import RecordingOptions, parse_options
 from ptcap.capture.supervisor.channel import Control, Record, Saved
 from ptcap.errors import UsageError
@@ -139,7 +146,7 @@ def run(
 
 
 def attach(
-    pid: int,
+    pid: int | str,
     *,
     output: Output = None,
     force: bool = False,
@@ -148,10 +155,12 @@ def attach(
 ) -> Session:
     """Record every thread of a running process, and leave it running.
 
+    `pid` is its id, or the name of its program if no other process runs that.
     The recording ends after `duration`, when the process exits, at `LiveRecording.stop`, or at a
     KeyboardInterrupt. `on_start` is called, in this thread, once recording is live.
     """
-    request = Record("attach", parse_options(options, "attach"), absolute(output), force, tid=pid)
+    checked = parse_options(options, "attach")
+    request = Record("attach", checked, absolute(output), force, tid=process_id(pid))
     client = Client()
     try:
         try:

@@ -19,7 +19,7 @@ def session(tmp_path):
 
 def test_force_replaces_only_a_file_or_an_export(session, tmp_path):
     export("perf", session, tmp_path / "out")
-    with pytest.raises(ptcap.OutputError, match="--force"):
+    with pytest.raises(ptcap.OutputError, match="force=True"):
         export("ptxed", session.path, tmp_path / "out")
     exported = export("ptxed", session.path, tmp_path / "out", force=True)
     assert tmp_path / "out/cpu0.pt" in exported.files
@@ -38,7 +38,7 @@ def test_force_replaces_only_a_file_or_an_export(session, tmp_path):
         (("svg", 1), {}, "choose from perfetto"),
         (("perf", 2), {}, "one session, not 2"),
         (("lcov", 0), {}, "not 0"),
-        (("perf", 1), {"min_duration": "1us"}, "does not take --min-duration; it is for perfetto"),
+        (("perf", 1), {"min_duration": "1us"}, "does not take min_duration=; it is for perfetto"),
         (("folded", 1), {"jobs": 0}, "1 or more"),
     ],
 )
@@ -63,7 +63,7 @@ def test_a_single_file_can_go_to_standard_output(tmp_path):
 
 
 def test_a_failed_export_leaves_no_directories(session, tmp_path):
-    with pytest.raises(ptcap.SessionError, match="--preset coverage"):
+    with pytest.raises(ptcap.SessionError, match=r"preset=.coverage"):
         export("libxdc", session, tmp_path / "new/deeper/out")
     assert os.listdir(tmp_path) == ["session"]
 

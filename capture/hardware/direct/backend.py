@@ -12,7 +12,7 @@ from ptcap.capture.backend import Job
 from ptcap.capture.hardware import shortfalls
 from ptcap.capture.hardware.backend import HardwareBackend
 from ptcap.capture.hardware.direct import preamble
-from ptcap.capture.hardware.direct.perf_events import Event, Events, demand_of
+from ptcap.capture.hardware.direct.perf_events import Event, PerfEvents, demand_of
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import Pieces, Ring
 from ptcap.capture.hardware.sampling import EVENTS
@@ -57,14 +57,14 @@ class DirectBackend(HardwareBackend):
             words.append(f"samples of {plan.sampling.event(kernel=plan.options.kernel)}")
         return ", ".join(words)
 
-    def _open(self, job: Job, plan: Plan) -> DirectSource:
-        return DirectSource(job, plan, self._largest, self._note_size)
+    def _open(self, job: Job, plan: Plan) -> DirectWriter:
+        return DirectWriter(job, plan, self._largest, self._note_size)
 
     def _note_size(self, size: int) -> None:
         self._largest = max(self._largest or 0, size)
 
 
-class DirectSource:
+class DirectWriter:
     def __init__(
         self, job: Job, plan: Plan, expected: int | None, finished: Callable[[int], None]
     ) -> None:
@@ -198,13 +198,15 @@ class DirectSource:
                     yield writer.record(RecordType.LOST_SAMPLES, lost + who.pack())
 
 
-def _open_on_every_thread(job: Job, plan: Plan, expected: int | None) -> tuple[Events, set[int]]:
+def _open_on_every_thread(
+    job: Job, plan: Plan, expected: int | None
+) -> tuple[PerfEvents, set[int]]:
     """A thread that starts meanwhile may inherit all, some or none of them: so start again.
 
     Also returns the threads that started during the last attempt.
     """
     for attempts_left in reversed(range(_ATTACH_ATTEMPTS)):
-        events = Events.open(job, plan, expected)
+        events = PerfEvents.open(job, plan, expected)
         born: set[int] = set()
         with contextlib.suppress(OSError):
             born = set(job.target.threads()) - set(events.threads)

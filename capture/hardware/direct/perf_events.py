@@ -14,7 +14,7 @@ from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.ring_sizes import Demand, Sizes
 from ptcap.capture.hardware.rings import MapError, Ring, Rings, Slot
 from ptcap.capture.hardware.sampling import on_cpu
-from ptcap.capture.hardware.watch.new_code import Lookout
+from ptcap.capture.hardware.watch.process_watcher import ProcessWatcher
 from ptcap.capture.host import locked_memory, machine, probes
 from ptcap.capture.host.backend_choice import with_way_out
 from ptcap.capture.host.perf_event import (
@@ -22,13 +22,12 @@ from ptcap.capture.host.perf_event import (
     IOC_SET_FILTER,
     PERF_COUNT_SW_DUMMY,
     PERF_TYPE_SOFTWARE,
-    Attr,
-    Flag,
     event_id,
 )
 from ptcap.errors import UnavailableError
 from ptcap.reader.perfdata import writer
 from ptcap.reader.perfdata.attrs import Field
+from ptcap.reader.perfdata.event_attr import EventAttr, Flag
 
 _SIDE_BAND = Flag.MMAP | Flag.MMAP2 | Flag.COMM | Flag.COMM_EXEC | Flag.TASK
 
@@ -44,7 +43,7 @@ class Kind(NamedTuple):
     """An attr, and the events that were opened with it."""
 
     name: str
-    attr: Attr
+    attr: EventAttr
     events: list[Event]
 
 
@@ -56,11 +55,11 @@ def demand_of(job: Job, plan: Plan, expected: int | None) -> Demand:
     else:
         busy = len(job.target.cpus or cpus)
         idle = len(cpus) - busy
-    demand = plan.demand(busy=busy, idle=idle, reserved=Lookout.locked_memory(len(cpus)))
+    demand = plan.demand(busy=busy, idle=idle, reserved=ProcessWatcher.locked_memory(len(cpus)))
     return demand._replace(expected=expected)
 
 
-class Events:
+class PerfEvents:
     """All disabled. `trace` is the PT event, which leads `samples`, if there are any.
 
     The side-band has an event of its own, since the kernel disables the PT event when its buffer
@@ -68,7 +67,7 @@ class Events:
     """
 
     @classmethod
-    def open(cls, job: Job, plan: Plan, expected: int | None) -> Events:
+    def open(cls, job: Job, plan: Plan, expected: int | None) -> PerfEvents:
         """With the largest rings that the kernel allows. Raises PtcapError."""
         try:
             demand = demand_of(job, plan, expected)
@@ -118,8 +117,8 @@ class Events:
         modes = 0 if kernel else Flag.EXCLUDE_KERNEL
         lost = FORMAT_LOST if probes.kernel_accepts(read_format=FORMAT_LOST) else 0
 
-        def attr(kind: int, config: int, flags: int) -> Attr:
-            return Attr(kind, config, 1, writer.SAMPLE_TYPE, lost, shared | flags)
+        def attr(kind: int, config: int, flags: int) -> EventAttr:
+            return EventAttr(kind, config, 1, writer.SAMPLE_TYPE, lost, shared | flags)
 
         guests = Flag.EXCLUDE_GUEST if plan.pmu.shared_with_guests else 0
         trace = attr(plan.pmu.type, plan.config.bits, start | modes | guests)
@@ -161,7 +160,7 @@ class Events:
                 raise self._plan.sampling.refusal(f"on CPU {slot[1]}: {error.strerror}") from None
         self._open(self.side_band, self.side_band.attr, slot)
 
-    def _open(self, kind: Kind, attr: Attr, slot: Slot, group: int = -1) -> int:
+    def _open(self, kind: Kind, attr: EventAttr, slot: Slot, group: int = -1) -> int:
         descriptor, ring = self.rings.open(attr, slot, group)
         kind.events.append(Event(descriptor, event_id(descriptor), slot[0], ring))
         return descriptor

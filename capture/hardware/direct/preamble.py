@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ptcap.capture.hardware.direct.perf_events import Events
+from ptcap.capture.hardware.direct.perf_events import PerfEvents
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.host import machine
-from ptcap.capture.host.perf_event import Flag
 from ptcap.capture.target import procfs
 from ptcap.reader.perfdata import writer
+from ptcap.reader.perfdata.event_attr import Flag
 from ptcap.reader.perfdata.framing import RecordType
 from ptcap.reader.perfdata.records import MMAP
 
@@ -21,7 +21,7 @@ _OWN_SWITCHES = 2  # AUXTRACE_INFO's code for PERF_RECORD_SWITCH
 _MISC_KERNEL = 1
 
 
-def create(path: Path, plan: Plan, events: Events) -> writer.PerfDataWriter:
+def create(path: Path, plan: Plan, events: PerfEvents) -> writer.PerfDataWriter:
     """A new file, with what perf needs before it can decode."""
     clock = next(iter(events.rings)).clock()
     info = writer.auxtrace_info(
@@ -76,7 +76,7 @@ def process(pid: int, threads: list[int]) -> bytes:
     return b"".join(records)
 
 
-def features(events: Events) -> dict[int, bytes]:
+def features(events: PerfEvents) -> dict[int, bytes]:
     names = (kind.name for kind in events.kinds)
     return _host_features() | writer.event_names(_attrs(events), *names)
 
@@ -88,7 +88,7 @@ def _host_features() -> dict[int, bytes]:
     return writer.host_features(cpuid)
 
 
-def _attrs(events: Events) -> list[tuple[bytes, list[int]]]:
+def _attrs(events: PerfEvents) -> list[tuple[bytes, list[int]]]:
     """Less two bits that change no record's layout, but make an older perf refuse the file."""
     return [
         (

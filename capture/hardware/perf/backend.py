@@ -15,12 +15,12 @@ from ptcap.capture.hardware.backend import HardwareBackend
 from ptcap.capture.hardware.perf.process import CONTROL, PerfProcess
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.ring_sizes import Demand, Sizes
-from ptcap.capture.hardware.watch.new_code import Lookout
+from ptcap.capture.hardware.watch.process_watcher import ProcessWatcher
 from ptcap.capture.host import machine, perf_tool, probes
 from ptcap.capture.host.backend_choice import with_way_out
-from ptcap.capture.host.perf_event import Flag
 from ptcap.capture.options import Mode
 from ptcap.errors import PtcapError, RecordingError, UnavailableError, UsageError
+from ptcap.reader.perfdata.event_attr import Flag
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 
@@ -45,25 +45,25 @@ class PerfBackend(HardwareBackend):
     def _describe(self, job: Job, plan: Plan) -> str:
         return shlex.join(_command(job, plan, _demand(job, plan).choices()[0]))
 
-    def _open(self, job: Job, plan: Plan) -> PerfSource:
+    def _open(self, job: Job, plan: Plan) -> PerfWriter:
         target = job.target
         try:
             demand, threads = _demand(job, plan), set(target.threads())
         except OSError as error:
             raise shortfalls.explain_refusal(error, job) from None
-        source = PerfSource(_start(job, plan, demand))
+        writer = PerfWriter(_start(job, plan, demand))
         with contextlib.suppress(OSError):
             if born := set(target.threads()) - threads:
-                source.problems.append(shortfalls.missed_threads(born))
+                writer.problems.append(shortfalls.missed_threads(born))
         if target.mode == "run" and not target.seized:
             message = (
                 "ptrace was refused, so the trace begins with the code that launched the target"
             )
-            source.problems.append(Problem("launcher", message, remedy=_USE_DIRECT))
-        return source
+            writer.problems.append(Problem("launcher", message, remedy=_USE_DIRECT))
+        return writer
 
 
-class PerfSource:
+class PerfWriter:
     def __init__(self, perf: PerfProcess) -> None:
         self.failure: Problem | None = None
         self.problems: list[Problem] = []
@@ -123,7 +123,7 @@ def _demand(job: Job, plan: Plan) -> Demand:
     """perf gives every CPU the same buffer, wherever the target runs."""
     cpus = len(machine.online_cpus())
     busy = len(job.target.threads()) if plan.options.per_thread else cpus
-    demand = plan.demand(busy=busy, idle=0, reserved=Lookout.locked_memory(cpus))
+    demand = plan.demand(busy=busy, idle=0, reserved=ProcessWatcher.locked_memory(cpus))
     # Where it may, perf takes its context switches from all processes.
     trusted = (machine.setting("perf_event_paranoid") or 0) < 1 or machine.has_capability(
         machine.CAP_PERFMON, machine.CAP_SYS_ADMIN

@@ -24,7 +24,7 @@ _BIRTHS = (ptrace.EVENT_CLONE, ptrace.EVENT_FORK, ptrace.EVENT_VFORK)
 _GONE = (ProcessLookupError, FileNotFoundError)  # a thread can be killed even while it is stopped
 
 
-class Tracer:
+class PtraceStops:
     def __init__(
         self,
         target: Target,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 import ptcap
-from ptcap.errors import LaunchError, PtcapError, UsageError
+from ptcap.errors import LaunchError, PtcapError, UsageError, name_flags
 from ptcap.text import printable
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ def cli() -> None:
 
 def main() -> NoReturn:
     """Run the command line and exit."""
+    name_flags()
     # `run` passes on its target's status, so its own failures keep out of the usual range.
     failure, bad_usage = (125, 125) if sys.argv[1:2] == ["run"] else (1, 2)
     try:

@@ -62,7 +62,7 @@ def test_configs(plan, caps, options, bits, event):
         (BROADWELL, {"pt": "cyc"}, "lacks psb_cyc"),
         (BROADWELL, {"filter": "main"}, "cannot filter by address"),
         ({}, {"filter": ["a", "b", "c"]}, "needs 3 address ranges, and this CPU has only 2"),
-        ({}, {"last": "31K"}, "at least 32 KiB, or pass --pt psb_period=0"),
+        ({}, {"last": "31K"}, "at least 32 KiB, or pass pt=.psb_period=0"),
         (BROADWELL, {"last": "3K"}, "at least 4 KiB$"),
         ({}, {"last": "2G"}, "at most 1 GiB"),
         (BROADWELL, {"last": "5M"}, "at most 4 MiB"),

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import ptcap
-from ptcap.capture.hardware.watch.new_code import Lookout
+from ptcap.capture.hardware.watch.process_watcher import ProcessWatcher
 from tests.capture.hardware.rig import (
     CPU,
     CPUS,
@@ -111,7 +111,7 @@ def test_a_thread_that_starts_while_perf_does_is_reported(rig):
 def test_a_ring_is_watched_through_another_thread_once_its_first_has_ended():
     """The event of a thread that has ended is always ready, and would keep ptcap spinning."""
     with process(steps("ask", "?", "end", 7)) as first, process(crowd()) as second:
-        lookout = Lookout([first.pid, second.pid], [CPU], inherit=True)
+        lookout = ProcessWatcher([first.pid, second.pid], [CPU], inherit=True)
         with contextlib.closing(lookout):
             before = lookout.descriptors
             first.stdin.write(b"\n")

@@ -52,7 +52,7 @@ def test_without_a_pmu_auto_takes_software_and_hardware_is_refused(machine, file
             choose_backend(backend)
         assert caught.value.problem == reason
         assert fix in caught.value.remedy
-        assert "--backend software" in caught.value.remedy
+        assert 'backend="software"' in caught.value.remedy
 
 
 def test_naming_a_perf_asks_for_the_perf_backend(machine):

@@ -140,10 +140,11 @@ def test_choosing_software_imports_no_probe(no_pmu):
 
 USE_UP_THE_BUDGET = """
 import contextlib, os, subprocess, sys
-from ptcap.capture.host.perf_event import Area, Attr, Flag, open_event
+from ptcap.capture.host.perf_event import Area, open_event
+from ptcap.reader.perfdata.event_attr import EventAttr, Flag
 with contextlib.suppress(PermissionError):
     while True:
-        Area(event := open_event(Attr(1, 9, flags=Flag.USER_ONLY)), 9 * 4096)
+        Area(event := open_event(EventAttr(1, 9, flags=Flag.USER_ONLY)), 9 * 4096)
         os.close(event)
 sys.exit(subprocess.call(sys.argv[1:]))
 """

@@ -67,7 +67,7 @@ def test_standard_output_is_the_same_on_any_number_of_cores(tmp_path):
 @pytest.mark.parametrize("format", ["folded", "perfetto", "lcov", "drcov", "bolt"])
 def test_a_recording_that_cannot_serve_names_the_option(format, tmp_path):
     without_branches = sessions.scripted(tmp_path / "s", config=TSC | 1)
-    with pytest.raises(ptcap.SessionError, match="record without --pt branch=0"):
+    with pytest.raises(ptcap.SessionError, match=r"record without pt=.branch=0"):
         export(format, without_branches, tmp_path / "out")
     without_code = sessions.scripted(tmp_path / "other", has_code=False)
     with pytest.raises(ptcap.SessionError, match="no instructions that decode; `ptcap report`"):

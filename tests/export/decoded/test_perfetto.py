@@ -183,7 +183,7 @@ def test_waits_gaps_and_odd_names_on_hardware_without_other_processes(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"start": "2ms", "end": "1ms"}, "--start 2ms is not before --end 1ms"),
+        ({"start": "2ms", "end": "1ms"}, "start=.2ms. is not before end=.1ms"),
         ({"start": "6ms"}, "the timeline ends at 5"),
         ({"min_duration": "soon"}, "'soon' is not a time"),
     ],

@@ -39,7 +39,7 @@ def test_mappings_that_share_a_page_or_outrun_their_file(tmp_path):
 
 
 def test_a_recording_that_it_cannot_read_names_the_option(tmp_path):
-    with pytest.raises(ptcap.SessionError, match=r"compressed returns.*--preset coverage"):
+    with pytest.raises(ptcap.SessionError, match=r"compressed returns.*preset=.coverage"):
         export("libxdc", sessions.recorded("rewrite")[0], tmp_path / "out")
 
 

@@ -84,7 +84,7 @@ def test_a_break_in_the_trace_is_marked(tmp_path):
 
 def test_threads_that_cannot_be_told_apart_name_the_option(tmp_path):
     builder = Builder(config=0).comm(b"x").fork(PID, PID, tid=7, time=1).trace(psb_block(1))
-    with pytest.raises(ptcap.SessionError, match="--per-thread"):
+    with pytest.raises(ptcap.SessionError, match="per_thread=True"):
         export("lldb", ptcap.extract(builder.file()), tmp_path / "out")
     assert not list(tmp_path.iterdir())
 

@@ -100,7 +100,7 @@ def test_a_pickle_is_a_path_that_owns_nothing():
 
 
 def test_force_replaces_only_a_session(session, tmp_path):
-    with pytest.raises(ptcap.OutputError, match="--force"):
+    with pytest.raises(ptcap.OutputError, match="force=True"):
         ptcap.extract(recording(b"new"), session.path)
     with pytest.raises(ptcap.FormatError):
         ptcap.extract(b"rubbish", session.path, force=True)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ptcap.capture.caller.client import command_line_client
+from ptcap.capture.caller.request import process_id
 from ptcap.capture.supervisor.channel import Control
 from ptcap.cli._recording import Conversation, recording_options
 from ptcap.cli._signal_relay import ENDING, listening
@@ -15,8 +16,8 @@ from ptcap.cli._signal_relay import ENDING, listening
 
 @click.command("attach")
 @recording_options
-@click.argument("pid", type=click.IntRange(min=1, max=2**31 - 1))
-def command(pid: int, **given: Any) -> None:
+@click.argument("process", metavar="PID|NAME")
+def command(process: str, **given: Any) -> None:
     """Record all threads of a running process, and leave it running.
 
     The recording ends at Ctrl-C, after --duration, or when the process exits.
@@ -24,11 +25,11 @@ def command(pid: int, **given: Any) -> None:
     \b
     Examples:
       ptcap attach --duration 1s 4242
-      ptcap attach --trigger handle_timeout "$(pidof server)"
+      ptcap attach --trigger handle_timeout server
       mkfifo live; ptcap attach --ready-file live 4242 & read pid < live
     """
     conversation = Conversation("attach", given)
-    conversation.request = conversation.request._replace(tid=pid)
+    conversation.request = conversation.request._replace(tid=process_id(process))
     client = command_line_client()
 
     def steer(number: int, _: bool) -> None:

@@ -10,7 +10,7 @@ from ptcap.export.raw import sideband, trace_and_code
 from ptcap.reader.build.streams import CONTINUOUS
 from ptcap.reader.model import Mapping
 from ptcap.reader.perfdata import writer
-from ptcap.reader.perfdata.attrs import EXCLUDE_KERNEL, EXCLUDE_USER
+from ptcap.reader.perfdata.event_attr import Flag
 from ptcap.reader.perfdata.features import Feature
 from ptcap.reader.perfdata.framing import RecordType
 from ptcap.reader.perfdata.records import AUX_TRUNCATED, Unparsed
@@ -18,7 +18,6 @@ from ptcap.reader.session import layout
 from ptcap.reader.session.directory import Session, Stream
 
 CHUNK = 4 << 20  # a multiple of 8, so that no padding lands inside a packet
-CONTEXT_SWITCH = 1 << 26
 NO_SWITCHES, TASK_SWITCHES, CPU_WIDE_SWITCHES = 0, 2, 3
 
 # Not the host's name or perf's command line, which may be private.
@@ -84,8 +83,10 @@ def _switch_mode(session: Session) -> int:
 
 def _attr(session: Session, switch_mode: int) -> bytes:
     config = session.config
-    flags = CONTEXT_SWITCH if switch_mode else 0
-    flags |= (0 if config.user else EXCLUDE_USER) | (0 if config.kernel else EXCLUDE_KERNEL)
+    flags = Flag.CONTEXT_SWITCH if switch_mode else 0
+    flags |= (0 if config.user else Flag.EXCLUDE_USER) | (
+        0 if config.kernel else Flag.EXCLUDE_KERNEL
+    )
     return writer.pt_attr(config.pmu_type, config.config, flags)
 
 

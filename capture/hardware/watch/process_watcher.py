@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from ptcap.capture.hardware.ring_sizes import Sizes
 from ptcap.capture.hardware.rings import Pieces, Rings
-from ptcap.capture.host.perf_event import PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, Attr, Flag
+from ptcap.capture.host.perf_event import PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE
 from ptcap.capture.target.procfs import Area
+from ptcap.reader.perfdata.event_attr import EventAttr, Flag
 from ptcap.reader.perfdata.framing import HEADER, RecordType
 from ptcap.reader.perfdata.records import INODE, MISC_COMM_EXEC, MMAP2, TASK, TASK_ID
 
@@ -53,11 +54,11 @@ class Execed(NamedTuple):
 News = Mapped | Started | Ended | Execed
 
 
-class Lookout:
+class ProcessWatcher:
     def __init__(self, threads: Sequence[int], cpus: Sequence[int], *, inherit: bool) -> None:
         """Raises OSError."""
         flags = _WATCH | Flag.USER_ONLY | Flag.WATERMARK | (Flag.INHERIT if inherit else 0)
-        attr = Attr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, 0, _SAMPLE_TIME, 0, flags, 1)
+        attr = EventAttr(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, 0, _SAMPLE_TIME, 0, flags, 1)
         self._rings = Rings(cpus if inherit else [-1], lambda _: _SIZES)
         try:
             for tid in threads:
