@@ -153,6 +153,14 @@ class NewFile:
         os.truncate(self.path, earlier.size)
         self.size, self._crc32 = earlier
 
+    def keep(self, start: int, size: int) -> None:
+        """Drop all but these bytes of a closed file, without needing any more space."""
+        with self.path.open("r+b", buffering=0) as file:
+            for block in blocks_of(file.fileno(), start, start + size) if start else ():
+                file.write(block)
+            file.truncate(size)
+        self.size, self._crc32 = checksum_of(self.path)
+
     def close(self) -> None:
         if self._descriptor is not None:
             descriptor, self._descriptor = self._descriptor, None

@@ -93,6 +93,9 @@ class Cpu(NamedTuple):
     stepping: int
 
 
+SOFTWARE_CPU = Cpu("ptcap", 0, 0, 0)  # what a trace names that no processor wrote
+
+
 class Clock(NamedTuple):
     """Converts between the TSC and the nanoseconds of side-band records."""
 

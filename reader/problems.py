@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # The kinds that mean trace or side-band data was lost.
 LOSSES = frozenset({"truncated", "partial", "gap", "lost-records", "unfinished", "size-limit"})
+FREE_SPACE = "free some space, or choose another place with --output"
 
 
 class Problem(NamedTuple):

@@ -213,6 +213,7 @@ class Supervision:
             timed_out=self._timed_out,
             signalled_tid=target.signalled.get(-(target.returncode or 0)),
             problems=[*self._problems, *found.problems],
+            ring_offsets=self._backend_name == "perf",
             no_trace=no_trace,
             open_files=self._files.by_name(),
             root=Path(f"/proc/{target.pid}/root") if target.mode == "attach" else None,

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from ptcap import __version__
 from ptcap.reader.build.images import Images
-from ptcap.reader.build.split_recording import Mapped, Recording
+from ptcap.reader.build.split_recording import Mapped, SplitRecording
 from ptcap.reader.files import Checksum, NewFile, checksum_of
 from ptcap.reader.model import KERNEL_PID, Mapping, Target
-from ptcap.reader.perfdata import settings
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 
@@ -25,7 +24,7 @@ ROWS_PER_WRITE = 1000
 
 def assemble(
     directory: Path,
-    recording: Recording,
+    recording: SplitRecording,
     images: Images,
     ended: int | None,
     origin: Origin | None = None,
@@ -53,7 +52,6 @@ def assemble(
         message = "the kernel was traced, but its code was not saved"
         problems.append(Problem("missing-kernel", message, remedy="use `perf record --kcore`"))
 
-    cpu = settings.cpu(recording.data.features.cpuid)
     manifest: dict[str, Any] = {
         "format": layout.FORMAT,
         "ptcap": __version__,
@@ -63,7 +61,7 @@ def assemble(
         "target": origin and {field: getattr(origin, field) for field in Target._fields},
         "complete": not any(problem.is_loss for problem in problems),
         "problems": [problem.to_json() for problem in problems],
-        "cpu": cpu._asdict() if cpu else None,
+        "cpu": recording.cpu._asdict() if recording.cpu else None,
         "config": recording.config._asdict(),
         "clock": recording.clock._asdict() if recording.clock else None,
         "mapping_count": len(mappings),
@@ -93,7 +91,7 @@ def _write_rows(path: Path, rows: Sequence[Any]) -> Checksum:
     return file.checksum
 
 
-def _add_extra_mappings(recording: Recording, extra: Iterable[Mapping]) -> None:
+def _add_extra_mappings(recording: SplitRecording, extra: Iterable[Mapping]) -> None:
     known = {(m.pid, m.addr, m.filename.replace("\\012", "\n")) for _, m, _ in recording.mapped}
     added = [
         Mapped(0, mapping._replace(time=0), None)
@@ -106,7 +104,7 @@ def _add_extra_mappings(recording: Recording, extra: Iterable[Mapping]) -> None:
 
 
 def _attach_images(
-    recording: Recording, images: Images, ended: int | None, ours: bool
+    recording: SplitRecording, images: Images, ended: int | None, ours: bool
 ) -> list[Mapping]:
     first_time = next((entry.time for entry in recording.mapped if entry.time), recording.last_time)
     mappings = []

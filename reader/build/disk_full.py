@@ -1,20 +1,26 @@
-"""Reading a recording on a full disk, by giving back its blocks as they are read."""
+"""A full disk: giving back a recording's blocks as they are read, and making room for images."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import mmap
 import os
 import tempfile
 from pathlib import Path
 
-from ptcap.reader.build.split_recording import Recording
+from ptcap.reader.build.split_recording import SplitRecording
+from ptcap.reader.build.streams import CONTINUOUS, StreamWriter
 from ptcap.reader.files import Bytes
 from ptcap.reader.perfdata.byte_source import FileSource
+from ptcap.reader.problems import FREE_SPACE, Problem
+from ptcap.units import format_size
 
 AHEAD = 4 << 20
 BYTES_PER_ROW = 400  # of JSON, generously
+LEAST_SHARE = 0.1  # of the trace, which stays even if an image must go
+SMALLEST_CUT = 0.01
 
 
 class Consumed(FileSource):
@@ -60,9 +66,52 @@ class Consumed(FileSource):
         self._files.close()
 
 
-def room_for_images(directory: Path, recording: Recording) -> int:
-    """The free space, less what the JSON files will need."""
-    rows = len(recording.mapped) + len(recording.task_events) + len(recording.problems)
-    rows += sum(2 + len(stream.segments) for stream in recording.streams)
-    status = os.statvfs(directory)
-    return status.f_bavail * status.f_frsize - BYTES_PER_ROW * rows - 8 * status.f_bsize
+class Room:
+    """The space that images may take. Trace decodes only with them, so most of it gives way."""
+
+    def __init__(self, directory: Path, recording: SplitRecording) -> None:
+        self._directory = directory
+        self._recording = recording
+        self._sizes = {stream: stream.file.size for stream in recording.streams}
+        self._mappings = len(recording.mapped)
+        self._share = 1.0  # of each stream that is still there
+
+    def make(self, size: int) -> bool:
+        """Whether `size` more bytes fit, if need be in place of some trace."""
+        total = sum(self._sizes.values())
+        while (lacking := size - self._free()) > 0:
+            share = self._share - max(lacking / total, SMALLEST_CUT)
+            if share < LEAST_SHARE:
+                return False
+            self._share = share
+            for stream, whole in self._sizes.items():
+                _shorten(stream, math.ceil(whole * share))
+        return True
+
+    def problems(self) -> list[Problem]:
+        dropped = sum(size - stream.file.size for stream, size in self._sizes.items())
+        message = f"{format_size(dropped)} of trace gave way to the code that decodes the rest"
+        return [Problem("size-limit", message, remedy=FREE_SPACE)] if dropped else []
+
+    def _free(self) -> int:
+        """Less what the JSON files will need."""
+        recording, status = self._recording, os.statvfs(self._directory)
+        rows = self._mappings + len(recording.task_events) + len(recording.problems)
+        rows += sum(2 + len(stream.segments) for stream in recording.streams)
+        return status.f_bavail * status.f_frsize - BYTES_PER_ROW * rows - 8 * status.f_bsize
+
+
+def _shorten(stream: StreamWriter, size: int) -> None:
+    """Keep the start of a full trace, and the end of snapshots and samples."""
+    is_full = all(segment.kind == CONTINUOUS for segment in stream.segments)
+    skipped = 0 if is_full else stream.file.size - size
+    stream.file.keep(skipped, size)
+    segments = []
+    for segment in stream.segments:
+        start, end = max(segment.offset - skipped, 0), min(segment.end - skipped, size)
+        if start < end:
+            new = min(max(segment.new_offset - skipped, start), end)
+            segments.append(segment._replace(offset=start, size=end - start, new_offset=new))
+    if skipped and segments:
+        segments[0] = segments[0]._replace(new_offset=0, continues=False)
+    stream.segments = segments

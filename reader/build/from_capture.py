@@ -6,18 +6,22 @@ import contextlib
 import dataclasses
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ptcap.errors import NoTraceError, OutputError
 from ptcap.reader.build.assemble import assemble
 from ptcap.reader.build.image_search import Search
 from ptcap.reader.build.images import Images
 from ptcap.reader.build.origin import Origin, SavedCode
-from ptcap.reader.build.split_recording import Recording
+from ptcap.reader.build.split_recording import SplitRecording
 from ptcap.reader.files import DISK_FULL
 from ptcap.reader.perfdata.file import PerfData
-from ptcap.reader.problems import Problem
+from ptcap.reader.problems import FREE_SPACE, Problem
 from ptcap.reader.session import layout
 from ptcap.reader.session.staging import remove
+
+if TYPE_CHECKING:
+    from ptcap.reader.build.disk_full import Room
 
 __all__ = ["Origin", "SavedCode", "build_session"]
 
@@ -42,7 +46,7 @@ def build_session(directory: Path, origin: Origin) -> None:
     except OSError as error:
         raise OutputError(
             f"cannot write the session: {error.strerror}",
-            remedy="free some space, or choose another place with --output",
+            remedy=FREE_SPACE,
         ) from None
 
 
@@ -59,11 +63,10 @@ def _build(directory: Path, origin: Origin) -> None:
 
 
 def _build_in_place(directory: Path, origin: Origin) -> None:
-    from ptcap.reader.build.disk_full import Consumed, room_for_images
+    from ptcap.reader.build.disk_full import Consumed, Room
 
     path = directory / layout.PERF_DATA
-    remedy = "free some space, or choose another place with --output"
-    problems = [Problem("disk-full", "the disk filled, so perf.data was not kept", remedy=remedy)]
+    full = Problem("disk-full", "the disk filled, so perf.data was not kept", remedy=FREE_SPACE)
     with contextlib.closing(Consumed(path / "data" if path.is_dir() else path)) as source:
         data = PerfData(source)
         source.make_room(directory)
@@ -76,17 +79,17 @@ def _build_in_place(directory: Path, origin: Origin) -> None:
             data.cut = "the disk filled while it was being read"
     with contextlib.closing(recording):
         recording.finish()
-    images = _images(directory, origin, room_for_images(directory, recording))
-    origin = dataclasses.replace(origin, problems=[*origin.problems, *problems])
+    images = _images(directory, origin, Room(directory, recording))
+    origin = dataclasses.replace(origin, problems=[*origin.problems, full])
     assemble(directory, recording, images, time.time_ns(), origin)
 
 
-def _recording(data: PerfData, directory: Path, origin: Origin) -> Recording:
+def _recording(data: PerfData, directory: Path, origin: Origin) -> SplitRecording:
     data.name = "the recording"
-    return Recording(data, directory, origin.backend)
+    return SplitRecording(data, directory, origin)
 
 
-def _images(directory: Path, origin: Origin, room: int | None = None) -> Images:
+def _images(directory: Path, origin: Origin, room: Room | None = None) -> Images:
     search = Search(ours=True, root=origin.root, open_files=origin.open_files)
     images = Images(directory, search, origin.saved_code, origin.image_store, room)
     kernel = directory / layout.PERF_DATA / "kcore_dir"

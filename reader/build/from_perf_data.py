@@ -11,7 +11,7 @@ from ptcap.errors import OutputError, UsageError
 from ptcap.reader.build.assemble import assemble
 from ptcap.reader.build.image_search import Search, build_id_cache, spellings
 from ptcap.reader.build.images import Images
-from ptcap.reader.build.split_recording import Progress, Recording
+from ptcap.reader.build.split_recording import Progress, SplitRecording
 from ptcap.reader.files import StrPath
 from ptcap.reader.perfdata.file import Input, PerfData
 from ptcap.reader.session.directory import Session, load, load_temporary
@@ -82,7 +82,7 @@ def _fill(
     archive: StrPath | None,
     progress: Progress | None,
 ) -> None:
-    with contextlib.closing(Recording(data, directory)) as recording:
+    with contextlib.closing(SplitRecording(data, directory)) as recording:
         recording.read(progress)
         recording.finish()
     path, unpacked = data._path, directory / "archive"

@@ -15,12 +15,13 @@ from ptcap.elf.file import ProgramHeader, build_id_of, loaded_segments, offset_o
 from ptcap.reader.build.image_search import Rejected, Search, Wanted, own_vdso
 from ptcap.reader.files import DISK_FULL, Checksum, NewFile, blocks_of, checksum_of, open_regular
 from ptcap.reader.model import KERNEL_PID, Mapping, is_generated
-from ptcap.reader.problems import Problem
+from ptcap.reader.problems import FREE_SPACE, Problem
 from ptcap.reader.session import layout
 from ptcap.reader.session.staging import plain_name
 from ptcap.text import plural
 
 if TYPE_CHECKING:
+    from ptcap.reader.build.disk_full import Room
     from ptcap.reader.build.origin import SavedCode
 
 VDSO = "[vdso]"
@@ -39,7 +40,7 @@ class _Image(NamedTuple):
 class Images:
     """Finds, checks and saves each image once.
 
-    `room` is None unless the disk is full. Then it is how many bytes the images may take.
+    `room` is None unless the disk is full. Then it says whether an image fits.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Images:
         search: Search,
         saved_code: Iterable[SavedCode] = (),
         store: Path | None = None,
-        room: int | None = None,
+        room: Room | None = None,
     ) -> None:
         self.checksums: dict[str, Checksum] = {}
         self._directory = directory
@@ -73,9 +74,12 @@ class Images:
 
     def problems(self) -> list[Problem]:
         remedy = _OURS if self._search.ours else _FOREIGN
+        full = os.strerror(DISK_FULL[0])
         problems = [
             Problem(
-                "changed-image" if changed else "missing-image", f"{name} {reason}", remedy=remedy
+                "changed-image" if changed else "missing-image",
+                f"{name} {reason}",
+                remedy=FREE_SPACE if full in reason else remedy,
             )
             for name, (reason, changed) in self._missing.items()
         ]
@@ -86,7 +90,7 @@ class Images:
             )
             remedy = "record with `ptcap run --backend software`, which saves each version of it"
             problems.append(Problem("missing-image", message, remedy=remedy))
-        return problems
+        return problems + (self._room.problems() if self._room else [])
 
     def add_kernel(self, kcore: Path, kallsyms: Path) -> None:
         """Save those copies of /proc's files that exist. kcore serves the kernel's mappings."""
@@ -214,8 +218,10 @@ class Images:
                 os.link(stored, path)
                 self.checksums[name] = checksum
                 return None
-        mode = os.fstat(file.fileno()).st_mode & 0o666 | 0o600
-        if failure := self._write(name, blocks_of(file.fileno()), mode):
+        status = os.fstat(file.fileno())
+        if self._room and not self._room.make(status.st_size):
+            return Rejected(f"could not be saved ({os.strerror(DISK_FULL[0])})")
+        if failure := self._write(name, blocks_of(file.fileno()), status.st_mode & 0o666 | 0o600):
             return failure
         if _identity(file) != identity:
             path.unlink()
@@ -232,7 +238,7 @@ class Images:
         try:
             with NewFile(path, mode) as copy:
                 for block in blocks:
-                    if self._room is not None and copy.size + len(block) > self._room:
+                    if self._room and not self._room.make(len(block)):
                         raise OSError(DISK_FULL[0], os.strerror(DISK_FULL[0]))
                     copy.write(block)
         except OSError as error:
@@ -240,8 +246,6 @@ class Images:
             if error.errno in DISK_FULL and self._room is None:
                 raise
             return Rejected(f"could not be saved ({error.strerror})")
-        if self._room is not None:
-            self._room -= copy.size + 4096
         self.checksums[name] = copy.checksum
         return None
 

@@ -42,6 +42,8 @@ class Origin:
     timed_out: bool = False
     signalled_tid: int | None = None
     problems: abc.Sequence[Problem] = ()
+    ring_offsets: bool = False
+    """Whether a snapshot's offset is its place in the ring, as when perf wrote it."""
     no_trace: PtcapError | None = None
     """What to raise if the recording is empty, where capture knows the likely causes."""
 

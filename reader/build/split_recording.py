@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.errors import FormatError, NoTraceError
 from ptcap.reader.build.chunk_batches import Group, read_batch
@@ -22,7 +22,7 @@ from ptcap.reader.build.streams import (
     owner_of,
 )
 from ptcap.reader.files import BLOCK
-from ptcap.reader.model import KERNEL_PID, Clock, Mapping
+from ptcap.reader.model import KERNEL_PID, SOFTWARE_CPU, Clock, Cpu, Mapping
 from ptcap.reader.perfdata import settings
 from ptcap.reader.perfdata.attrs import Field, SampleId
 from ptcap.reader.perfdata.file import PerfData
@@ -58,6 +58,9 @@ from ptcap.reader.session import layout
 from ptcap.reader.session.tasks import TaskEvent
 from ptcap.text import plural
 
+if TYPE_CHECKING:
+    from ptcap.reader.build.origin import Origin
+
 Progress = Callable[[int, int | None], None]
 
 MAX_HISTORY = 4_000_000  # mappings and task events together
@@ -85,14 +88,14 @@ class Mapped(NamedTuple):
     inode: bytes | None
 
 
-class Recording:
+class SplitRecording:
     """Writes a session's trace/ and sideband.data, and keeps what the other files are made from.
 
-    `backend` is set where ptcap made the recording. Then the part of a chunk that precedes the end
-    of a cut file is known to be trace, and is kept.
+    `origin` is given where ptcap made the recording. Then the part of a chunk that precedes the
+    end of a cut file is known to be trace, and is kept.
     """
 
-    def __init__(self, data: PerfData, directory: Path, backend: str | None = None) -> None:
+    def __init__(self, data: PerfData, directory: Path, origin: Origin | None = None) -> None:
         self.data = data
         self.streams: list[StreamWriter] = []
         self.problems: list[Problem] = []
@@ -103,7 +106,8 @@ class Recording:
         self.last_time = 0
         self.clock: Clock | None = None
         self.config = settings.pt_config(b"", [])
-        self._backend = backend
+        self.cpu: Cpu | None = None
+        self._origin = origin
         self._streams = Streams(directory)
         self.sideband = SidebandWriter(directory / layout.SIDEBAND)
         self._history: list[Mapped | TaskEvent] = []
@@ -134,7 +138,7 @@ class Recording:
                 self._add_sample(frame)
             else:
                 self.sideband.write(frame.data)
-                self._note(frame, parse(frame, data._events))
+                self._note(frame, parse(frame, data._attr_index))
             if progress:
                 progress(*data._progress())
 
@@ -143,12 +147,13 @@ class Recording:
         data = self.data
         if self._aux_info:
             self.config = settings.pt_config(self._aux_info.priv, data.attrs)
+        self.cpu = settings.cpu(data.features.cpuid, data.attrs, self.config)
         # The software backend empties its ring at each snapshot, so equal bytes are no repeat.
         facts = Facts(
             self.config.tsc,
             bool(data.cut),
-            overlaps=self._backend != "software",
-            true_offsets=self._backend == "perf" and not self._sampled,
+            overlaps=self.cpu != SOFTWARE_CPU,
+            true_offsets=bool(self._origin and self._origin.ring_offsets) and not self._sampled,
         )
         self.streams, self.problems = self._streams.finish(facts)
         if not self.streams:
@@ -159,6 +164,8 @@ class Recording:
         if data.cut:
             message = f"the recording is unfinished: {data.cut}"
             remedy = "let perf end by itself or with SIGINT, on a disk with room; copy all of it"
+            if self._origin or self.cpu == SOFTWARE_CPU:
+                remedy = "record again, on a disk with room, and let ptcap end by itself"
             self.problems.append(Problem("unfinished", message, remedy=remedy))
         self._history.sort(key=lambda entry: entry.time)  # perf drains its rings CPU by CPU
         for entry in self._history:
@@ -233,7 +240,7 @@ class Recording:
             return
         kind = SNAPSHOT if self._info.snapshot_mode or self._sampled else CONTINUOUS
         writer = self._streams.writer(owner_of(cpu, tid), 0 if self._sampled else idx)
-        writer.add_whole(kind, offset, reference, payload.blocks(), 1 if self._backend else size)
+        writer.add_whole(kind, offset, reference, payload.blocks(), 1 if self._origin else size)
 
     def _add_batch(
         self, progress: Progress | None, descriptor: int, start: int, end: int, wanted: bytes
@@ -263,7 +270,7 @@ class Recording:
         return HEADER.size + AUX.size + TASK_ID.size if timed else 0
 
     def _add_aux_records(self, group: Group) -> None:
-        last = parse(group.frame, self.data._events)
+        last = parse(group.frame, self.data._attr_index)
         assert isinstance(last, Aux)
         ends = [start + size for start, size in group.extents()]
         self._streams.ledgers[self._owner(last.sample_id)].ends.extend(ends[:-1])
@@ -272,7 +279,7 @@ class Recording:
         )
 
     def _add_sample(self, frame: Frame) -> None:
-        sample, aux_at = self.data._events.sample(frame)
+        sample, aux_at = self.data._attr_index.sample(frame)
         if not sample.aux:
             self.sideband.write(frame.data)
             return
@@ -287,6 +294,8 @@ class Recording:
 
     def _report_lost_records(self) -> None:
         remedy = "give perf a larger side-band buffer (-m PAGES), or trace fewer processes"
+        if self._origin:
+            remedy = "trace fewer processes at once, or on fewer CPUs"
         files = {stream.owner.cpu: stream.name for stream in self.streams}
         # One loss can be counted both ways, and only LOST_SAMPLES counts that at the very end.
         unplaced = self._lost_samples - sum(self._lost.values())

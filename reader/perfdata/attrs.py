@@ -127,7 +127,7 @@ class _Event:
         self.trailer = _Words(TRAILER, attr.sample_type if attr.flags & Flag.SAMPLE_ID_ALL else 0)
 
 
-class Events:
+class AttrIndex:
     """A recording's attrs. It finds the one that a record belongs to."""
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-class Source:
+class ByteSource:
     """Bytes by offset, from memory."""
 
     size: int | None  # None for a stream, which can only be read forwards, once
@@ -48,7 +48,7 @@ class Source:
         """Be told that reading goes only forwards from here."""
 
 
-class FileSource(Source):
+class FileSource(ByteSource):
     """A regular file. It is read, not mapped, so that its pages do not count as our memory."""
 
     def __init__(self, descriptor: int) -> None:
@@ -66,7 +66,7 @@ class FileSource(Source):
         return self._view
 
 
-class StreamSource(Source):
+class StreamSource(ByteSource):
     """A pipe or a decompressor. What precedes the records is kept, to be read in any order."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
@@ -136,7 +136,7 @@ def check_expansion(packed: int, unpacked: int, offset: int, remedy: str) -> Non
 class _Packed(io.RawIOBase):
     """A source as the file object that a decompressor reads."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self._source = source
         self.position = 0
 
@@ -160,7 +160,7 @@ TRANSPORTS = {
 class UnpackedSource(StreamSource):
     """A whole perf.data that was compressed for transport."""
 
-    def __init__(self, source: Source, transport: str) -> None:
+    def __init__(self, source: ByteSource, transport: str) -> None:
         super().__init__(self._unpack)
         source.begin_records()
         self.packed = _Packed(source)
@@ -207,7 +207,7 @@ class UnpackedSource(StreamSource):
         return b""
 
 
-def unpacked(source: Source) -> Source:
+def unpacked(source: ByteSource) -> ByteSource:
     """`source`, seen through its transport compression if it has any."""
     start = bytes(source.read(0, 8))
     for magic, transport in TRANSPORTS.items():

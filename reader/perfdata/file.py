@@ -14,12 +14,12 @@ from pathlib import Path
 
 from ptcap.errors import FormatError, UsageError
 from ptcap.reader.files import StrPath, open_regular
-from ptcap.reader.perfdata.attrs import ATTR_SIZE_VER0, Attr, Events, parse_attr
+from ptcap.reader.perfdata.attrs import ATTR_SIZE_VER0, Attr, AttrIndex, parse_attr
 from ptcap.reader.perfdata.byte_source import (
     MAX_HEADERS,
+    ByteSource,
     FileSource,
     Readable,
-    Source,
     StreamSource,
     UnpackedSource,
     unpacked,
@@ -72,12 +72,12 @@ class PerfData:
     file are streams: their records can be read once, and `features` may be empty until then.
     """
 
-    def __init__(self, source: Input | Source) -> None:
+    def __init__(self, source: Input | ByteSource) -> None:
         self.name = "the input"
         self.features = Features()
         self.cut: str | None = None
         """How the recording stops short, if it does. Known for sure once its records are read."""
-        self._events = Events()
+        self._attr_index = AttrIndex()
         self._files = contextlib.ExitStack()
         self._path: Path | None = None
         self._walk: Walk | None = None
@@ -106,7 +106,7 @@ class PerfData:
     @property
     def attrs(self) -> list[Attr]:
         """The events that were recorded."""
-        return self._events.attrs
+        return self._attr_index.attrs
 
     def records(self, *types: int) -> Iterator[Record]:
         """The whole records of the given types, or of all, in file order."""
@@ -114,7 +114,7 @@ class PerfData:
         for frame in self._frames(types or None):
             if types and frame.type not in types:
                 continue
-            record = parse(frame, self._events)
+            record = parse(frame, self._attr_index)
             if frame.payload:
                 frame.payload.skip()
                 if frame.payload.received < frame.payload.size:
@@ -178,11 +178,11 @@ class PerfData:
         parts = [p for p in self._path.parent.iterdir() if re.fullmatch(r"data\.[0-9]+", p.name)]
         return sorted(parts, key=lambda part: int(part.suffix[1:]))
 
-    def _open(self, source: Input | Source) -> Source:
-        if isinstance(source, Source):
+    def _open(self, source: Input | ByteSource) -> ByteSource:
+        if isinstance(source, ByteSource):
             return source
         if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
-            return Source(memoryview(source).cast("B"))
+            return ByteSource(memoryview(source).cast("B"))
         if isinstance(source, io.TextIOBase):
             raise UsageError("the input is open as text", remedy="open it with mode 'rb'")
         if not isinstance(source, str | os.PathLike):
@@ -275,7 +275,7 @@ class PerfData:
     def _add_attr(self, raw: bytes, ids: bytes, offset: int) -> None:
         if len(self.attrs) == MAX_ATTRS:
             raise _bad_header(offset, f"more than {MAX_ATTRS:,} events")
-        self._events.add(parse_attr(raw, ids))
+        self._attr_index.add(parse_attr(raw, ids))
 
     def _read_features(self) -> None:
         """Take the sections that are there. A full disk leaves a file without its last ones."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ptcap.errors import FormatError
 from ptcap.reader._native import skip_records
 from ptcap.reader.files import BLOCK, Bytes
-from ptcap.reader.perfdata.byte_source import Source, check_expansion, zstd
+from ptcap.reader.perfdata.byte_source import ByteSource, check_expansion, zstd
 
 HEADER = struct.Struct("<IHH")  # struct perf_event_header: type, misc, size
 U32 = struct.Struct("<I")
@@ -141,7 +141,7 @@ class _Window:
 class Payload:
     """The bytes after an AUXTRACE record. They can be read until the next record is asked for."""
 
-    def __init__(self, source: Source, offset: int, size: int, start: bytes) -> None:
+    def __init__(self, source: ByteSource, offset: int, size: int, start: bytes) -> None:
         self.size = size
         self.received = len(start)
         self._source = source
@@ -228,7 +228,7 @@ class Walk:
 
     def __init__(
         self,
-        source: Source,
+        source: ByteSource,
         start: int,
         end: int | None,
         wanted: bytes,

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ptcap.reader.perfdata.attrs import Events, Sample, SampleId
+from ptcap.reader.perfdata.attrs import AttrIndex, Sample, SampleId
 from ptcap.reader.perfdata.framing import HEADER, U32, U64, Frame, RecordType
 
 MISC_KERNEL, MISC_USER = 1, 2
@@ -242,7 +242,7 @@ def text(data: bytes) -> str:
     return os.fsdecode(data.partition(b"\0")[0])
 
 
-def parse(frame: Frame, events: Events) -> Record:
+def parse(frame: Frame, events: AttrIndex) -> Record:
     """The typed form of a record."""
     if known := KERNEL_RECORDS.get(frame.type):
         make, layout, named = known

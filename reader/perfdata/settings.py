@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ptcap.reader.model import Clock, Cpu, PtConfig
+from ptcap.reader.model import SOFTWARE_CPU, Clock, Cpu, PtConfig
 from ptcap.reader.perfdata.attrs import Attr, parse_attr
 from ptcap.reader.perfdata.event_attr import Flag
 from ptcap.reader.perfdata.records import TimeConv, text
@@ -80,7 +80,14 @@ def clock(info: PtInfo, conversion: TimeConv | None) -> Clock | None:
     return found if found.mult and found.shift < 64 else None
 
 
-def cpu(cpuid: str | None) -> Cpu | None:
-    """From perf's `GenuineIntel,6,78,3`."""
-    match = re.fullmatch(r"([^,]*),([0-9]{1,5}),([0-9]{1,5}),([0-9]{1,5})", cpuid or "")
-    return Cpu(match[1], int(match[2]), int(match[3]), int(match[4])) if match else None
+def cpu(cpuid: str | None, attrs: Sequence[Attr], config: PtConfig) -> Cpu | None:
+    """From perf's `GenuineIntel,6,78,3`.
+
+    A cut file lacks that. One of the software backend's still shows by its only event, which has
+    an id that the kernel never gave and none of a processor's clock ratios.
+    """
+    if match := re.fullmatch(r"([^,]*),([0-9]{1,5}),([0-9]{1,5}),([0-9]{1,5})", cpuid or ""):
+        return Cpu(match[1], int(match[2]), int(match[3]), int(match[4]))
+    is_made_up = [list(attr.ids) for attr in attrs] == [[1]] and config.config & PASS_THROUGH
+    has_ratios = config.nominal_ratio or config.tsc_ctc_numerator
+    return SOFTWARE_CPU if is_made_up and not (cpuid or has_ratios) else None

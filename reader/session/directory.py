@@ -6,10 +6,10 @@ import os
 import weakref
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ptcap.errors import SessionError
-from ptcap.reader.model import Clock, Cpu, Mapping, PtConfig, Segment, Target
+from ptcap.reader.model import SOFTWARE_CPU, Clock, Cpu, Mapping, PtConfig, Segment, Target
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 from ptcap.reader.session.layout import Row
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ptcap.reader.perfdata.file import PerfData
     from ptcap.reader.session.address_spaces import AddressSpaces, MappingChange
     from ptcap.reader.session.tasks import ContextSwitch, TaskEvent, Thread
+    from ptcap.reader.session.verify import Checksums
 
 
 class _Directory:
@@ -78,7 +79,7 @@ class Stream:
 
     @property
     def path(self) -> Path:
-        return self._directory.path / self.file
+        return layout.inside(self._directory.path, self.file)
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -120,12 +121,13 @@ class Session:
                 f"format {layout.FORMAT}",
                 remedy="upgrade ptcap",
             )
-        self._summary = summary = self._rows(_Summary, [manifest])[0]
+        summary = self._rows(_Summary, [manifest])[0]
         self.backend = summary.backend
         """`perf`, `direct` or `software`; None for an extracted file."""
         self.backend_reason = summary.backend_reason
         """Why the software backend was used."""
         self.engine = summary.engine
+        self.mapping_count, self.image_count = summary.mapping_count, summary.image_count
         self.complete = summary.complete
         """False when trace or side-band data was lost. `problems` has the causes."""
         self.problems = self._rows(Problem, manifest.get("problems"))
@@ -167,6 +169,39 @@ class Session:
     def path(self) -> Path:
         return self._directory.path
 
+    @property
+    def is_hardware(self) -> bool:
+        """Whether a processor wrote the trace. A software trace stays one when it is extracted."""
+        return not self.engine and not (self.cpu and self.cpu.vendor == SOFTWARE_CPU.vendor)
+
+    @property
+    def times(self) -> Literal["measured", "inflated", "none"]:
+        """How good the trace's times are. Inflated ones include the overhead of tracing."""
+        if not (self.config.tsc and self.clock):
+            return "none"
+        return "measured" if self.is_hardware else "inflated"
+
+    def to_json(self) -> dict[str, object]:
+        """What session.json says, without the checksums."""
+        return {
+            key: value for key, value in self._manifest.items() if key not in ("files", "crc32")
+        }
+
+    @cached_property
+    def checksums(self) -> Checksums:
+        """The session's files, compared with what was recorded."""
+        from ptcap.reader.session.verify import Checksums
+
+        return Checksums(self.path, self._manifest)
+
+    def file(self, name: str) -> Path | None:
+        """The path of `name`, if that is a regular file inside the session."""
+        try:
+            path = layout.inside(self.path, layout.check_name(name, self.path))
+        except SessionError:
+            return None
+        return path if os.path.isfile(path) else None
+
     def close(self) -> None:
         """Delete the session if it is temporary and was not saved."""
         if self._directory.delete:
@@ -178,19 +213,18 @@ class Session:
 
         temporary = self._directory.delete is not None and self._directory.delete.alive
         self._directory.path = copy_session(self.path, Path(path), force, link=temporary)
-        for holding_paths in ("mappings", "_spaces"):
+        for holding_paths in ("mappings", "checksums", "_spaces"):
             vars(self).pop(holding_paths, None)
         return self.path
 
     @cached_property
     def mappings(self) -> list[Mapping]:
         """One for every MMAP and MMAP2 record, in time order."""
-        source = self.path / layout.MAPS
+        source = layout.inside(self.path, layout.MAPS)
         mappings = layout.rows(Mapping, layout.read_json(source), source)
         images: dict[object, Path | None] = {None: None}
         for name in {mapping.image for mapping in mappings} - {None}:
-            image = self.path / layout.check_name(str(name), source)
-            images[name] = image if os.path.isfile(image) else None
+            images[name] = self.file(layout.check_name(str(name), source))
         return [Mapping(*m[:-2], images[m.image], m.image_offset) for m in mappings]
 
     @cached_property
@@ -198,7 +232,7 @@ class Session:
         """Every fork, exec, exit and change of name, in time order."""
         from ptcap.reader.session.tasks import TaskEvent
 
-        source = self.path / layout.TASKS
+        source = layout.inside(self.path, layout.TASKS)
         return layout.rows(TaskEvent, layout.read_json(source), source)
 
     @cached_property
@@ -214,21 +248,23 @@ class Session:
         """For each CPU, which thread it ran when, in time order."""
         from ptcap.reader.session.tasks import switches_in
 
-        layout.require_file(self.path / layout.SIDEBAND)
-        return switches_in(self.path / layout.SIDEBAND)
+        return switches_in(self._sideband_path())
 
     @property
     def kallsyms(self) -> Path | None:
         """The kernel's symbols, where they were saved."""
-        path = self.path / layout.KALLSYMS
-        return path if path.is_file() else None
+        return self.file(layout.KALLSYMS)
 
     def sideband(self) -> PerfData:
         """Open the recording without its trace: the attrs, the features and all other records."""
         from ptcap.reader.perfdata.file import PerfData
 
-        layout.require_file(self.path / layout.SIDEBAND)
-        return PerfData(self.path / layout.SIDEBAND)
+        return PerfData(self._sideband_path())
+
+    def _sideband_path(self) -> Path:
+        path = layout.inside(self.path, layout.SIDEBAND)
+        layout.require_file(path)
+        return path
 
     @cached_property
     def _spaces(self) -> AddressSpaces:

@@ -6,8 +6,10 @@ import json
 import os
 import re
 import stat
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from ptcap.errors import SessionError
 
@@ -24,10 +26,10 @@ KALLSYMS = "images/kallsyms"
 KERNEL_FILES = (KCORE, KALLSYMS, "images/modules")
 
 MAX_JSON = 2 << 30
+LEADS_OUT = "is a link that leads out of the session"
 RESTORE = "copy the session again, or record again"
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
-_JSON_TYPES = {"int": int, "str": str, "bool": bool, "Path": str, "None": type(None)}
 # Every other number is a u64.
 _LIMITS = dict.fromkeys(("prot", "flags", "pmu_type"), range(1 << 32)) | dict.fromkeys(
     ("pid", "tid", "ppid", "ptid", "cpu", "returncode"), range(-(1 << 31), 1 << 31)
@@ -37,6 +39,20 @@ _NOT_BYTES = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # surrogates that os.fs
 
 def damaged(path: Path, fault: str) -> SessionError:
     return SessionError(f"{path} is damaged: {fault}", remedy=RESTORE)
+
+
+def inside(directory: Path, name: str) -> Path:
+    """The path of a session's file. A session may be anyone's, so no link may lead out of it."""
+    path = step = directory / name
+    for _ in range(name.count("/") + 1):
+        if os.path.islink(step) and not _resolves_within(path, directory):
+            raise damaged(directory, f"{name} {LEADS_OUT}")
+        step = step.parent
+    return path
+
+
+def _resolves_within(path: Path, directory: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(directory))
 
 
 def require_file(path: Path) -> int:
@@ -76,7 +92,7 @@ def read_manifest(directory: Path) -> dict[str, Any]:
         raise SessionError(
             f"{directory} {fault}", remedy="name a directory made by `ptcap run` or `ptcap extract`"
         )
-    manifest = read_json(path)
+    manifest = read_json(inside(directory, MANIFEST))
     if not isinstance(manifest, dict) or type(manifest.get("format")) is not int:
         raise damaged(path, "it does not give its format")
     return manifest
@@ -115,26 +131,31 @@ def rows(cls: type[Row], entries: object, source: Path) -> list[Row]:
     if not isinstance(entries, list) or not set(map(type, entries)) <= {dict}:
         raise damaged(source, f"a list of {cls.__name__.strip('_')} objects is something else")
     columns = []
-    for field, annotation in cls.__annotations__.items():
-        expected = str(getattr(annotation, "__forward_arg__", annotation))
+    for field, expected in _field_types(cls).items():
         default = cls._field_defaults.get(field)  # type: ignore[attr-defined]
         column = [entry.get(field, default) for entry in entries]
         limits = _LIMITS.get(field, range(1 << 64))
         if not _all_are(column, expected, limits):
             wrong = next(value for value in column if not _all_are([value], expected, limits))
-            raise damaged(source, f"`{field}` ({expected}) cannot be {json.dumps(wrong)[:40]}")
+            name = expected.__name__ if type(expected) is type else expected
+            raise damaged(source, f"`{field}` ({name}) cannot be {json.dumps(wrong)[:40]}")
         columns.append(column)
     return [tuple.__new__(cls, values) for values in zip(*columns, strict=True)]
 
 
-def _all_are(values: list[Any], annotation: str, limits: range) -> bool:
+_field_types = cache(get_type_hints)
+
+
+def _all_are(values: list[Any], expected: Any, limits: range) -> bool:
     allowed = set()
-    for name in annotation.split(" | "):
-        if name.startswith("list["):
+    for option in get_args(expected) if isinstance(expected, UnionType) else [expected]:
+        if get_origin(option) is list:
             items = [item for value in values if type(value) is list for item in value]
-            if name != "list[object]" and not _all_are(items, name[5:-1], limits):
+            if (item_type := get_args(option)[0]) is not object and not _all_are(
+                items, item_type, limits
+            ):
                 return False
-        allowed.add(_JSON_TYPES.get(name, list))
+        allowed.add(str if option is Path else get_origin(option) or option)
     if not set(map(type, values)) <= allowed:
         return False
     present = [value for value in values if value] if allowed & {int, str} else []

@@ -7,6 +7,7 @@ import errno
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from ptcap.errors import OutputError, SessionError
@@ -180,6 +181,15 @@ def hand_to_sudo_user(tree: Path, *parents: Path) -> None:
                     os.chown(name, uid, gid, dir_fd=descriptor, follow_symlinks=False)
         for path in (tree, *parents):
             os.chown(path, uid, gid, follow_symlinks=False)
+
+
+@contextlib.contextmanager
+def for_sudo_user(path: Path) -> Iterator[None]:
+    """Hand over the file that the block creates. One that was there keeps its owner."""
+    is_new = _absent(path)
+    yield
+    if is_new:
+        hand_to_sudo_user(path)
 
 
 def copy_session(source: Path, output: Path, force: bool, link: bool) -> Path:

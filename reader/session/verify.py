@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import os
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ptcap.reader.files import checksum_of
+from ptcap.errors import SessionError
+from ptcap.reader.files import Checksum, checksum_of
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
-from ptcap.reader.session.directory import Session
+
+if TYPE_CHECKING:
+    from ptcap.reader.session.directory import Session
+
+Progress = Callable[[int, int | None], None]
+
+# Without these, no stream decodes as it should.
+SHARED_FILES = (layout.MANIFEST, layout.MAPS, layout.TASKS, layout.SIDEBAND)
+THREADS_FROM = 256 << 20
 
 
 class _FileEntry(NamedTuple):
@@ -17,52 +29,94 @@ class _FileEntry(NamedTuple):
     crc32: int
 
 
-def _entries(session: Session) -> list[_FileEntry]:
-    entries = session._rows(_FileEntry, session._manifest.get("files"))
-    for entry in entries:
-        layout.check_name(entry.file, session.path / layout.MANIFEST)
-    return entries
+class Checksums:
+    """Each file is read when it is first asked about. What the manifest claims is never trusted."""
 
+    def __init__(self, directory: Path, manifest: dict[str, Any]) -> None:
+        source = directory / layout.MANIFEST
+        entries = layout.rows(_FileEntry, manifest.get("files"), source)
+        self._directory = directory
+        self._manifest = manifest
+        self._claimed = {layout.check_name(e.file, source): Checksum(*e[1:]) for e in entries}
+        self._found: dict[tuple[object, ...], Checksum] = {}  # by the state of the file
 
-def files_of(session: Session) -> set[str]:
-    """The names of the files that make up a session."""
-    return {layout.MANIFEST, *(entry.file for entry in _entries(session))}
+    @cached_property
+    def fingerprint(self) -> int:
+        """Of the manifest. It tells this session from another that takes its place."""
+        return layout.manifest_checksum(self._manifest)
 
+    @property
+    def names(self) -> list[str]:
+        """Of the files that make up the session."""
+        return [layout.MANIFEST, *self._claimed]
 
-def find_damage(
-    session: Session, progress: Callable[[int, int | None], None] | None = None
-) -> list[Problem]:
-    """A `missing-file`, `cut-file` or `altered-file` problem for each file that changed."""
-    from concurrent.futures import ThreadPoolExecutor
+    def of(self, name: str) -> Checksum | None:
+        """The size and the CRC-32 that a file has, or None if it cannot be read."""
+        found = self._read(name)
+        return None if isinstance(found, str) else found
 
-    manifest, entries = session._manifest, _entries(session)
-    problems = []
-    if manifest.get("crc32") != layout.manifest_checksum(manifest):
-        problems.append(_problem("altered", layout.MANIFEST, "does not match its checksum"))
-    done, total = 0, sum(entry.size for entry in entries)
-    with ThreadPoolExecutor(4) as pool:
-        results = pool.map(lambda entry: _check(session, entry), entries)
-        for entry, problem in zip(entries, results, strict=True):
+    def damage_to(self, name: str) -> Problem | None:
+        """A `missing-file`, `cut-file` or `altered-file` problem, if the file has changed."""
+        if name == layout.MANIFEST:
+            is_intact = self._manifest.get("crc32") == self.fingerprint
+            return None if is_intact else _problem("altered", name, "does not match its checksum")
+        claimed = self._claimed.get(name)
+        if not claimed or (found := self._read(name)) == claimed:
+            return None
+        if isinstance(found, str):
+            return _problem("missing", name, found)
+        if found.size != claimed.size:
+            kind = "cut" if found.size < claimed.size else "altered"
+            return _problem(kind, name, f"has {found.size:,} bytes, not {claimed.size:,}")
+        return _problem("altered", name, f"has CRC-32 {found.crc32:08x}, not {claimed.crc32:08x}")
+
+    def damage(
+        self, names: Iterable[str] | None = None, progress: Progress | None = None
+    ) -> list[Problem]:
+        """To these files. By default, to all that decoding and exporting read."""
+        if names is None:
+            names = (name for name in self.names if name.partition("/")[0] != layout.PERF_DATA)
+        sizes = {name: self._claimed.get(name, Checksum()).size for name in names}
+        problems, done, total = [], 0, sum(sizes.values())
+        for name, problem in zip(sizes, _in_threads(self.damage_to, sizes), strict=True):
             problems += [problem] if problem else []
-            done += entry.size
+            done += sizes[name]
             if progress:
                 progress(done, total)
-    return problems
+        return problems
+
+    def _read(self, name: str) -> Checksum | str:
+        """Or why it cannot be read."""
+        try:
+            path = layout.inside(self._directory, name)
+            status = os.stat(path)
+            state = name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if state not in self._found:
+                self._found[state] = checksum_of(path)
+            return self._found[state]
+        except SessionError:
+            return layout.LEADS_OUT
+        except FileNotFoundError:
+            return "is missing"
+        except OSError as error:
+            return f"cannot be read ({error.strerror})"
 
 
-def _check(session: Session, entry: _FileEntry) -> Problem | None:
-    try:
-        size, crc32 = checksum_of(session.path / entry.file)
-    except FileNotFoundError:
-        return _problem("missing", entry.file, "is missing")
-    except OSError as error:
-        return _problem("missing", entry.file, f"cannot be read ({error.strerror})")
-    if size != entry.size:
-        kind = "cut" if size < entry.size else "altered"
-        return _problem(kind, entry.file, f"has {size:,} bytes, not {entry.size:,}")
-    if crc32 != entry.crc32:
-        return _problem("altered", entry.file, f"has CRC-32 {crc32:08x}, not {entry.crc32:08x}")
-    return None
+def find_damage(session: Session, progress: Progress | None = None) -> list[Problem]:
+    """To any of a session's files."""
+    return session.checksums.damage(session.checksums.names, progress)
+
+
+def _in_threads(
+    check: Callable[[str], Problem | None], sizes: dict[str, int]
+) -> Iterable[Problem | None]:
+    if sum(sizes.values()) < THREADS_FROM:
+        yield from map(check, sizes)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(4) as pool:
+        yield from pool.map(check, sizes)
 
 
 def _problem(kind: str, name: str, fault: str) -> Problem:

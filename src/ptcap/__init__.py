@@ -60,10 +60,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ptcap import decode as decode
+    from ptcap import export as export
+    from ptcap import reader as reader
     from ptcap.capture.caller.request import LiveRecording
     from ptcap.capture.host import Capabilities, capabilities
     from ptcap.reader import Mapping, Problem, Segment, Session, Stream, extract, load
     from ptcap.recorder import Recorder, attach, run
     from ptcap.region import Tracer, trace
 else:
-    lazy.export(__name__, _NAMES)
+    lazy.export(__name__, _NAMES, subpackages="decode export reader")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import ptcap
 from ptcap import decode
 from tests.decode.listings import Scene
 from tests.decode.per_cpu import IDLE, TICKS_PER_INSTRUCTION, original, replay
@@ -38,6 +39,23 @@ def test_streams_split_into_their_threads(tmp_path, cut_every, seed, cpu_wide):
         for s in (session, source)
     ]
     assert ends[0] == ends[1]
+
+
+def test_one_thread_can_be_asked_for(tmp_path):
+    source, flows = original()
+    session, total = replay(tmp_path / "s", 1, False), decode.Coverage()
+    for tid, flow in flows.items():
+        assert (
+            decode.addresses(source, tid=tid) == decode.addresses(session, tid=tid) == {tid: flow}
+        )
+        own = decode.coverage(source, tid=tid)
+        assert decode.coverage(session, tid=tid) == own != decode.coverage(source)
+        total.update(own)
+    assert total == decode.coverage(source)
+    for view in (decode.addresses, decode.coverage):
+        for either in (source, session):
+            with pytest.raises(ptcap.UsageError, match="no thread 1"):
+                view(either, tid=1)
 
 
 def test_user_code_is_never_credited_to_the_idle_thread(tmp_path):

@@ -6,13 +6,15 @@ import os
 import struct
 import zlib
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
-from ptcap.decode.following import Follower, Scene
+from ptcap.decode.following import Follower, Scene, Slice
 from ptcap.decode.model import Gaps, Image
-from ptcap.decode.schedule import Progress, all_pieces, eagerly
+from ptcap.decode.pieces import Piece
+from ptcap.decode.schedule import Progress, all_pieces, eagerly, lazily, no_such_thread
 from ptcap.errors import UsageError
 
 if TYPE_CHECKING:
@@ -91,7 +93,11 @@ class _Counts(NamedTuple):
 
 
 def coverage(
-    session: Session, *, executor: Executor | None = None, progress: Progress | None = None
+    session: Session,
+    *,
+    tid: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
 ) -> Coverage:
     """Decode the whole session into counts of blocks and edges. The options are `profile`'s."""
     scene, total, gaps = Scene(session), _Counts(Counter(), Counter(), Counter()), Gaps()
@@ -102,15 +108,40 @@ def coverage(
         total.interrupted.update(counts.interrupted)
         total.edges.update(counts.edges)
 
-    wanted = all_pieces(session)
-    for part in eagerly(scene, native.MODE_COVERAGE, wanted, _count, absorb, executor, progress):
+    wanted = all_pieces(session, tid=tid)
+    if tid is not None and any(stream.tid is None for stream in session.streams):
+        parts = _of_one_thread(scene, wanted, tid, absorb, progress)
+    else:
+        parts = eagerly(scene, native.MODE_COVERAGE, wanted, _count, absorb, executor, progress)
+    for part in parts:
         if gap := scene.opening_gap(part, ran[part.tid]):
             gaps.add(gap)
         for record in part.records():
             gaps.add(scene.gap(part, record, ran[part.tid]))
         ran[part.tid] += part.instructions
+    if tid is not None and tid not in ran:
+        raise no_such_thread(tid)
     _mend(total.whole, total.interrupted)
     return Coverage(total.whole, total.edges, gaps)
+
+
+def _of_one_thread(
+    scene: Scene,
+    wanted: list[Piece],
+    tid: int,
+    absorb: Callable[[_Counts], None],
+    progress: Progress | None,
+) -> Iterator[Slice]:
+    """Where threads share a stream, the counts are taken at every switch, in this process."""
+    done, total = 0, sum(piece.size for piece in wanted)
+    for part, follower in lazily(scene, native.MODE_COVERAGE, wanted):
+        if part.tid == tid:
+            absorb(_count(follower))
+            yield part
+        else:
+            follower.flow.take_coverage()
+        if progress and part.is_first:
+            progress(done := done + part.piece.size, total)
 
 
 def _count(follower: Follower) -> _Counts:

@@ -33,6 +33,10 @@ COMMANDS = {
     "packets": "The PT packets",
     "export": "Write a session in another tool's format",
 }
+_MORE_MEMORY = (
+    "raise the limit (`ulimit -v`, or the container's), or do less at once, as with --jobs 1, "
+    "--tid or --tail"
+)
 
 
 class _Commands(click.Group):
@@ -93,10 +97,22 @@ def main() -> NoReturn:
     except PtcapError as error:
         _complain(error)
         status = bad_usage if isinstance(error, UsageError) else failure
-    except OSError as error:
-        _complain(PtcapError(str(error)))
+    except (MemoryError, ImportError, OSError) as error:
+        if _is_out_of_memory(error):
+            error.__traceback__ = None  # its frames hold what filled the memory
+            _complain(PtcapError("memory ran out", remedy=_MORE_MEMORY))
+        elif isinstance(error, ImportError):
+            raise
+        else:
+            _complain(PtcapError(str(error)))
         status = failure
     sys.exit(status or 0)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, ImportError):  # the loader gives no number
+        return "failed to map segment" in str(error) or "Cannot allocate memory" in str(error)
+    return not isinstance(error, OSError) or error.errno == errno.ENOMEM
 
 
 def _complain(error: PtcapError) -> None:

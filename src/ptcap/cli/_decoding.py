@@ -37,16 +37,22 @@ def gap_json(gap: Gap) -> dict[str, object]:
     return {**gap._asdict(), "message": str(gap)}
 
 
+def fault_lines(session: Session) -> list[str]:
+    """The files that have changed since they were recorded, and the trace that was lost."""
+    losses = [problem for problem in session.problems if problem.is_loss]
+    return _show.problem_lines([*session.checksums.damage(), *losses])
+
+
 def missing_lines(session: Session, gaps: Gaps) -> list[str]:
     """What a report of the whole trace leaves out."""
-    lines = _show.problem_lines(problem for problem in session.problems if problem.is_loss)
+    lines = fault_lines(session)
     for kind, count in gaps.counts.items():
         found = [gap for gap in gaps if gap.kind == kind]
         if kind == "window":
             lines.append(f"only {plural(count, 'window')} of trace (snapshots or samples) recorded")
             continue
-        if kind == "missing-code":
-            files = Counter(gap.filename or "unmapped memory" for gap in found)
+        if kind in ("missing-code", "altered"):
+            files = Counter(gap.filename or _unnamed(gap) for gap in found)
             names = ", ".join(name for name, _ in files.most_common(LISTED_GAPS))
             more = ", and others" if len(files) > LISTED_GAPS else ""
             lines.append(f"{kind}: {plural(count, 'gap')}, in {names}{more}")
@@ -61,6 +67,10 @@ def missing_lines(session: Session, gaps: Gaps) -> list[str]:
     if not (session.config.tsc and session.clock) and _shares_a_cpu(session):
         lines.append("the trace has no times, so all that a CPU ran is credited to one thread")
     return lines
+
+
+def _unnamed(gap: Gap) -> str:
+    return gap.stream if gap.kind == "altered" else "unmapped memory"
 
 
 def _shares_a_cpu(session: Session) -> bool:

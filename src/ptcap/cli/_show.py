@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 LISTED_STREAMS = 8
 LISTED_PROBLEMS = 5  # of each kind
-SOFTWARE_VENDOR = "ptcap"
 SOFTWARE_TIMES = "times in a software trace include the overhead of tracing"
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -58,23 +57,23 @@ def summary_lines(session: Session, *, everything: bool = False) -> list[str]:
     if session.target and session.target.cpus:
         lines.append(field("cpu", cpu_list(session.target.cpus)))
     lines += stream_lines(session.streams, everything)
-    counts = session._summary
-    saved = plural(counts.image_count, "image")
-    lines.append(field("mappings", f"{counts.mapping_count:,}, with {saved} saved"))
+    saved = plural(session.image_count, "image")
+    lines.append(field("mappings", f"{session.mapping_count:,}, with {saved} saved"))
     lines.append(field("loss", "none seen" if session.complete else "the session is incomplete"))
     return lines + problem_lines(session.problems, everything=everything)
 
 
 def backend_text(session: Session) -> str:
+    from ptcap.capture.options import BACKENDS
+
     if session.backend is None:
-        generated = session.cpu and session.cpu.vendor == SOFTWARE_VENDOR
         return "none: extracted from a perf.data" + (
-            " that holds a software trace, not Intel PT hardware" if generated else ""
+            "" if session.is_hardware else " that holds a software trace, not Intel PT hardware"
         )
-    if session.backend in ("perf", "direct"):
-        return f"{session.backend}: Intel PT hardware"
-    if session.backend != "software":
+    if session.backend not in BACKENDS:
         return f"{session.backend!r}, which this ptcap does not know"
+    if session.is_hardware:
+        return f"{session.backend}: Intel PT hardware"
     engine = f" ({session.engine})" if session.engine else ""
     reason = f": {session.backend_reason}" if session.backend_reason else ""
     return f"software{engine}, not Intel PT hardware{reason}"
@@ -130,8 +129,4 @@ def problem_lines(problems: Iterable[Problem], *, everything: bool = False) -> l
 
 
 def session_json(session: Session) -> dict[str, object]:
-    """What session.json says, without the checksums."""
-    facts = {
-        key: value for key, value in session._manifest.items() if key not in ("files", "crc32")
-    }
-    return {"path": session.path, **facts}
+    return {"path": session.path, **session.to_json()}

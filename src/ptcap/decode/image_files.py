@@ -36,7 +36,7 @@ class ImageFile:
 
     @cached_property
     def symbols(self) -> SymbolTable:
-        return SymbolTable.of_elf(self.elf, self._search)
+        return SymbolTable.of_elf(self.elf, search=self._search)
 
     def address_of(self, offset: int) -> int | None:
         """The address of a file offset, or None if no segment loads it."""
@@ -91,11 +91,13 @@ def image_of(session: Session, mapping: Mapping) -> tuple[Image, bool]:
     path = mapping.image
     if not path or mapping.pid == KERNEL_PID or mapping.filename.startswith("//"):
         return Image(mapping.filename, mapping.build_id), False
+    if is_altered(session, path):
+        return Image(mapping.filename, mapping.build_id), False
     try:
         open_elf(path)
     except FormatError:
         return Image(mapping.filename, mapping.build_id), False
-    size, crc32 = _checksum(session, path)
+    size, crc32 = session.checksums.of(_name_of(session, path)) or checksum_of(path)
     return Image(mapping.filename, mapping.build_id, f"{mapping.build_id}-{size}-{crc32}"), True
 
 
@@ -106,9 +108,10 @@ def open_elf(path: Path) -> Elf:
         raise SessionError(f"cannot read {path}: {error.strerror}", remedy=layout.RESTORE) from None
 
 
-def _checksum(session: Session, path: Path) -> tuple[object, object]:
-    name, files = str(path.relative_to(session.path)), session._manifest.get("files")
-    for entry in reversed(files) if isinstance(files, list) else ():
-        if isinstance(entry, dict) and entry.get("file") == name:
-            return path.stat().st_size, entry.get("crc32")
-    return checksum_of(path)
+def is_altered(session: Session, path: Path) -> bool:
+    """Whether an image is no longer what was saved. Decoding with it would give a wrong flow."""
+    return bool(session.checksums.damage_to(_name_of(session, path)))
+
+
+def _name_of(session: Session, path: Path) -> str:
+    return str(path).removeprefix(f"{session.path}/")

@@ -7,6 +7,7 @@ software trace they include the overhead of tracing.
 
 from __future__ import annotations
 
+import warnings
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -95,10 +96,12 @@ class Ptwrite(NamedTuple):
     time: int | None
 
 
-def addresses(session: Session) -> dict[int, array[int]]:
+def addresses(session: Session, *, tid: int | None = None) -> dict[int, array[int]]:
     """The address of every instruction decoded, by thread, at 8 bytes each. Gaps leave no mark."""
+    if damage := session.checksums.damage():
+        warnings.warn(f"{session.path} is damaged: {damage[0].message}", stacklevel=2)
     flows: dict[int, array[int]] = {}
-    for part, _ in lazily(Scene(session), native.MODE_ADDRESSES, all_pieces(session)):
+    for part, *_ in slices(Scene(session), native.MODE_ADDRESSES, tid):
         if part.bulk:
             flows.setdefault(part.tid, array("Q")).frombytes(part.bulk)
     return flows

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ptcap.decode import _native as native
 from ptcap.decode import x86
 from ptcap.decode.code_regions import Names, Region, cache
-from ptcap.decode.image_files import image_of, open_elf
+from ptcap.decode.image_files import image_of, is_altered, open_elf
 from ptcap.decode.model import Image
 from ptcap.elf import SymbolTable
 from ptcap.errors import SessionError
@@ -75,6 +75,8 @@ class Memory:
         mapping = self._session.mapping_at(pid, address, time)
         if not mapping or not (mapping.executable or mapping.pid == KERNEL_PID):
             return _NOWHERE, address
+        if mapping.image and is_altered(self._session, mapping.image):
+            mapping = mapping._replace(image=None)
         names, is_elf = self._names_of(pid, mapping)
         origin = mapping.addr - (mapping.image_offset if is_elf else _offset_of(mapping))
         edges = self.process(pid).edges
@@ -125,7 +127,7 @@ class Memory:
         if mapping.pid == KERNEL_PID:
             listing = self._session.kallsyms
         elif is_generated(mapping.filename):
-            listing = self._session.path / layout.IMAGES / f"perf-{pid}.map"
+            listing = self._session.file(f"{layout.IMAGES}/perf-{pid}.map")
         key = mapping.filename, mapping.build_id, mapping.image, listing
         if key not in self._names:
             image, is_elf = image_of(self._session, mapping)

@@ -61,6 +61,7 @@ _CAUSES = {
     "window": "a snapshot or a sample begins; what ran before it was not recorded",
     "lost": "trace was lost while recording",
     "overflow": "the processor's trace buffer overflowed",
+    "altered": "the session has changed since it was recorded",
     "missing-code": "the session lacks the code",
     "bad-instruction": "the saved code has no valid instruction",
     "bad-packet": "the trace is damaged",
@@ -72,9 +73,10 @@ _CAUSES = {
 class Gap(NamedTuple):
     """A place where some of what a thread ran is unknown.
 
-    `kind` is `window`, `lost`, `overflow`, `missing-code`, `bad-instruction`, `bad-packet`,
-    `mismatch` or `unknown-return`. `offset` is in the stream's file. `address` is where the flow
-    had come to, and `filename` what was mapped there. `instructions` counts the thread's so far.
+    `kind` is `window`, `lost`, `overflow`, `altered`, `missing-code`, `bad-instruction`,
+    `bad-packet`, `mismatch` or `unknown-return`. `offset` is in the stream's file. `address` is
+    where the flow had come to, and `filename` what was mapped there. `instructions` counts the
+    thread's so far.
     """
 
     kind: str
@@ -129,10 +131,9 @@ class Gaps:
 
 def has_hardware_time(session: Session) -> bool:
     """Whether times are the program's own. Those of a software trace include the tracing."""
-    return session.backend != "software" and session.config.tsc and session.clock is not None
+    return session.times == "measured"
 
 
 def has_waits(session: Session) -> bool:
     """Whether a timeline can show waits. In a software trace, a filter hides where they begin."""
-    is_timed = session.config.tsc and session.clock is not None
-    return has_hardware_time(session) or (is_timed and not session.config.filter)
+    return has_hardware_time(session) or (session.times == "inflated" and not session.config.filter)

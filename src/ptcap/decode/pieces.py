@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
 from ptcap.decode.cpu_quirks import errata
+from ptcap.reader.session.verify import SHARED_FILES
 
 if TYPE_CHECKING:
     from ptcap.reader import Segment, Session, Stream
@@ -88,6 +89,8 @@ def cut(session: Session, index: int, size: int, tail: int | None = None) -> lis
             whole = Piece(index, extent, extent.size, number, gap, segment.reference, 0)
             pieces += _cut_run(session, whole, size, max(skipped, 0))
         skipped -= extent.size
+    if pieces and any(map(session.checksums.damage_to, (stream.file, *SHARED_FILES))):
+        pieces[0] = pieces[0]._replace(gap="altered")
     return pieces
 
 
@@ -97,7 +100,7 @@ def _cut_run(session: Session, whole: Piece, size: int, skipped: int) -> Iterato
     if not skipped or not cuts:
         cuts.insert(0, (0, 0))
     # The software backend's coverage preset gives the time only when the mappings change.
-    has_rare_times = session.backend == "software" and not session.config.tsc
+    has_rare_times = not session.is_hardware and not session.config.tsc
     tsc = scanned = 0
     for (start, _), (stop, header_end) in zip(cuts, [*cuts[1:], (whole.size,) * 2], strict=True):
         while has_rare_times and scanned < start:

@@ -129,7 +129,7 @@ def _on_executor(
 ) -> Iterator[Decoded]:
     """Results in order. Only a few tasks run ahead, so that memory stays flat."""
     ahead = TASKS_PER_WORKER * getattr(executor, "_max_workers", ASSUMED_WORKERS)
-    source = session.path, session._manifest.get("crc32")
+    source = session.path, session.checksums.fingerprint
     futures: deque[Future[list[Decoded]]] = deque()
     try:
         for batch in _batches(wanted):
@@ -157,20 +157,20 @@ def _batches(wanted: list[Piece]) -> Iterator[list[Piece]]:
 
 
 def _decode_batch(
-    path: Path, checksum: object, batch: list[Piece], mode: int, summarize: Summarize
+    path: Path, fingerprint: int, batch: list[Piece], mode: int, summarize: Summarize
 ) -> list[Decoded]:
-    scene = _scene_at(path, str(checksum))
+    scene = _scene_at(path, fingerprint)
     return [_decode(scene, piece, mode, summarize) for piece in batch]
 
 
 @lru_cache(maxsize=2)
-def _scene_at(path: Path, checksum: str) -> Scene:
+def _scene_at(path: Path, fingerprint: int) -> Scene:
     """A worker reads a session's side-band once, however many pieces it is given."""
     try:
         session = Session(path)
     except SessionError as error:
         remedy = "keep the session on storage that every worker sees at the same path"
         raise SessionError(error.problem, remedy=remedy) from None
-    if str(session._manifest.get("crc32")) != checksum:
+    if session.checksums.fingerprint != fingerprint:
         raise SessionError(f"{path} was replaced while it was being decoded")
     return Scene(session)

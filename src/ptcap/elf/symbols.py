@@ -43,9 +43,11 @@ class SymbolTable:
                 self.symbols[index] = symbol._replace(size=max(limit - symbol.address, 1))
 
     @classmethod
-    def of_elf(cls, elf: Elf, search: DebugSearch | str | None = None) -> SymbolTable:
-        """The functions of an image. `search` may be just the path that it was run from."""
-        search = search if isinstance(search, DebugSearch) else DebugSearch(search)
+    def of_elf(
+        cls, elf: Elf, filename: str | None = None, *, search: DebugSearch | None = None
+    ) -> SymbolTable:
+        """The functions of an image. `filename`, where it was run from, helps find debug files."""
+        search = search or DebugSearch(filename)
         symbols, language = elf.functions(), language_of(elf.symbol_names())
         if debug := search.symbol_file(elf):
             symbols += debug.functions()

@@ -17,7 +17,6 @@ from ptcap.errors import OutputError, UsageError
 from ptcap.export._exporter import Exporter, Options, Request
 from ptcap.export._staging import staged
 from ptcap.reader.session.directory import Session, load
-from ptcap.reader.session.verify import files_of
 
 __all__ = ["FORMATS", "Exported", "Format", "export"]
 
@@ -94,15 +93,27 @@ def export(
         request = Request(loaded, path, final, options, progress)
         command = exporter.write(request)
     lossy = (session.path for session in loaded if not session.complete)
-    notes = [f"{path} is incomplete: see `ptcap info`" for path in lossy] + request.notes
+    notes = [f"{path} is incomplete: see `ptcap info`" for path in lossy]
+    notes += [note for session in loaded for note in _damage_notes(session)] + request.notes
     files = sorted(p for p in final.rglob("[!.]*") if p.is_file()) if final.is_dir() else [final]
     return Exported(final, files, notes, command)
+
+
+def _damage_notes(session: Session) -> list[str]:
+    damage = session.checksums.damage()
+    if not damage:
+        return []
+    more = f", and {len(damage) - 1:,} more" * (len(damage) > 1)
+    return [
+        f"{session.path} is damaged, so the export may be wrong: {damage[0].message}{more}; "
+        "see `ptcap verify`"
+    ]
 
 
 def _spare(session: Session, output: Path) -> None:
     """Refuse an output that would replace the session, or one of its files."""
     home, real = session.path.resolve(), Path(os.path.realpath(output))
-    own = home in real.parents and str(real.relative_to(home)) in files_of(session)
+    own = home in real.parents and str(real.relative_to(home)) in session.checksums.names
     if own or real in (home, *home.parents):
         raise OutputError(
             f"{output} holds the session, or part of it", remedy="choose another name with --output"

@@ -264,27 +264,55 @@ shutil.copytree(disk, output)
 """
 
 
-@pytest.mark.parametrize("kib", [96, 1024, 10_000, 15_000])
-def test_a_full_disk_keeps_what_can_be_read(kib, tmp_path):
+def built_on_a_small_disk(tmp_path, builder, kib):
     alone = [tool("unshare"), "--user", "--map-root-user", "--mount"]
     if subprocess.run([*alone, "true"], check=False).returncode:
         missing("mount namespaces are not allowed")
-    trace, builder = noise(12_000_000), Builder()
-    builder.mmap2(HIGH, 4096, put(tmp_path / "x.so", library() + bytes(10**6)), build_id=BUILD_ID)
-    for at in range(0, len(trace), 300_001):
-        builder.trace(trace[at : at + 300_001])
     paths = put(tmp_path / "in", builder.file()), tmp_path / "disk", tmp_path / "out"
     paths[1].mkdir()
     mount = f'mount -t tmpfs -o size={kib}k none "$5" && exec "$@"'
     command = [sys.executable, "-c", ON_A_SMALL_DISK, *paths]
     subprocess.run([*alone, "sh", "-c", mount, "sh", *command], check=True)
     session = ptcap.load(tmp_path / "out")
-    kept = traces(session)[0]
-    assert trace.startswith(kept)
-    assert len(kept) > min(len(trace) - 1, kib * 1024 // 4, kib * 1024 - 400_000)
-    assert session.complete == (kept == trace) == (kib == 15_000) == bool(image(session))
     assert "disk-full" in kinds(session)
     assert not find_damage(session)
+    assert not [problem for problem in session.problems if "perf" in problem.remedy]
+    return session
+
+
+def with_a_large_image(tmp_path, **options):
+    builder = Builder(**options)
+    builder.mmap2(HIGH, 4096, put(tmp_path / "x.so", library() + bytes(10**6)), build_id=BUILD_ID)
+    return builder
+
+
+@pytest.mark.parametrize("kib", [96, 1024, 2048, 10_000, 12_000, 15_000])
+def test_a_full_disk_keeps_the_image_and_what_else_fits(kib, tmp_path):
+    trace, builder = noise(12_000_000), with_a_large_image(tmp_path)
+    for at in range(0, len(trace), 300_001):
+        builder.trace(trace[at : at + 300_001])
+    session = built_on_a_small_disk(tmp_path, builder, kib)
+    kept = traces(session)[0]
+    assert trace.startswith(kept)
+    assert session.streams[0].segments[-1].end == len(kept)
+    assert bool(image(session)) == (kib > 1024)
+    room = kib * 1024 - 10**6 * (kib > 1024)
+    assert len(kept) > min(len(trace) - 1, max(room // 4, room - 400_000))
+    assert session.complete == (kept == trace) == (kib == 15_000)
+
+
+def test_on_a_full_disk_it_is_the_oldest_snapshots_that_give_way(tmp_path):
+    trace, builder = (
+        noise(3_000_000).replace(b"\0", b"x"),
+        with_a_large_image(tmp_path, snapshot=True),
+    )
+    for at in range(0, len(trace), 500_000):
+        builder.auxtrace(trace[at : at + 500_000], 0)
+    session = built_on_a_small_disk(tmp_path, builder, 3200)
+    (stream,) = session.streams
+    assert image(session) and not session.complete
+    assert trace.endswith(stream.data)
+    assert [segment.size for segment in stream.segments[1:]] == [500_000] * 4
 
 
 @pytest.mark.parametrize("name", ["absent", "text"])

@@ -215,7 +215,7 @@ class TestOverlap:
         builder = Builder(snapshot=True, config=config).auxtrace(self.TRACE[:830], 0)
         builder.auxtrace(self.TRACE[830:950], 830).auxtrace(self.TRACE[950:1400], 950)
         (tmp_path / "perf.data").write_bytes(builder.file())
-        build_session(tmp_path, Origin(backend="perf"))
+        build_session(tmp_path, Origin(backend="perf", ring_offsets=True))
         segments = ptcap.load(tmp_path).streams[0].segments
         assert [(s.new_offset - s.offset, s.continues) for s in segments[1:]] == [(0, True)] * 2
 

@@ -63,7 +63,8 @@ def command(
     if as_json:
         facts = {"backend": session.backend, "complete": session.complete}
         timed = {"has_hardware_time": decode.has_hardware_time(session)}
-        _show.echo_json({**facts, **timed, "threads": [_thread_json(t) for t in threads]})
+        listed = {"threads": [_thread_json(thread) for thread in threads]}
+        _show.echo_json({**facts, **timed, "missing": _decoding.fault_lines(session), **listed})
         return
     lines = []
     for thread in threads:
@@ -71,7 +72,7 @@ def command(
     lines = lines[1:] or ["no thread ran any traced code"]
     if tid is None and leaves_threads_out(session, size):
         lines.append(f"threads that ran only before the last {tail} are left out; see --tail")
-    _show.echo_lines(lines + _show.problem_lines(p for p in session.problems if p.is_loss))
+    _show.echo_lines(lines + _decoding.fault_lines(session))
 
 
 def crash_lines(session: Session) -> list[str]:

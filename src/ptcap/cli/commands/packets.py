@@ -15,6 +15,7 @@ from ptcap import decode
 from ptcap.cli import _decoding, _show
 from ptcap.cli._progress import progress
 from ptcap.errors import SessionError
+from ptcap.reader.session import layout
 from ptcap.reader.session.directory import Session, Stream, load
 
 if TYPE_CHECKING:
@@ -52,12 +53,14 @@ def command(
     """
     session = load(path)
     streams = _chosen(session, cpu, tid)
+    damage = session.checksums.damage([layout.MANIFEST, *(stream.file for stream in streams)])
+    _show.echo_lines(_show.problem_lines(damage), err=True)
     if count:
         _print_counts(session, streams, as_json)
         return
     packets = (p for p in decode.packets(session, streams) if pad or p.kind != "PAD")
     listed = itertools.islice(packets, limit)
-    if session.backend == "software" and session.config.tsc:
+    if session.times == "inflated":
         click.echo(f"ptcap: {_show.SOFTWARE_TIMES}", err=True)
     sys.stdout.writelines(_json_lines(listed) if as_json else _text_lines(listed))
 

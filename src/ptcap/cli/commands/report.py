@@ -125,18 +125,20 @@ def _check_replaceable(path: Path) -> None:
 
 def _write_page(path: Path, session: Session, profile: Profile, missing: list[str]) -> None:
     from ptcap.answers.page import render
+    from ptcap.reader.session.staging import for_sudo_user
 
     argv = session.target.argv if session.target else None
     title = shlex.join(argv) if argv else session.path.name
     try:
-        path.write_text(render(profile, title, _source(session), missing), encoding="ascii")
+        with for_sudo_user(path):
+            path.write_text(render(profile, title, _source(session), missing), encoding="ascii")
     except OSError as error:
         remedy = "choose another place with --html"
         raise OutputError(f"cannot write {path}: {error.strerror}", remedy=remedy) from None
 
 
 def _source(session: Session) -> str:
-    if session.backend == "software":
+    if not session.is_hardware:
         return "software trace, so no times"
     return "Intel PT" if decode.has_hardware_time(session) else "Intel PT, without times"
 

@@ -48,6 +48,8 @@ PyObject *coverage_take(Output *output)
     }
     PyObject *taken =
         PyErr_Occurred() ? NULL : Py_BuildValue("NN", buffer_take(&ranges), buffer_take(&edges));
+    table_free(&output->ranges);
+    table_free(&output->edges);
     buffer_free(&ranges);
     buffer_free(&edges);
     return taken;

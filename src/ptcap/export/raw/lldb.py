@@ -68,7 +68,7 @@ def write(request: Request) -> str:
         request.notes.append(
             "a bundle of processes cannot hold the kernel, so its code is left out"
         )
-    if session.backend == "software" and clock:
+    if session.times == "inflated" and clock:
         request.notes.append("times in a software trace include the overhead of tracing")
     request.notes.append("it needs an lldb with the intel-pt plug-in, such as Debian's lldb-22")
     load = shlex.quote(f"trace load {DESCRIPTION}")

@@ -67,9 +67,8 @@ def write(request: Request) -> str:
     command += f" --symfs {request.quoted(sideband.ROOT)}"
     if session.kallsyms:
         (request.path / "kcore_dir").mkdir()
-        for source in (session.path / name for name in layout.KERNEL_FILES):
-            if source.is_file():
-                trace_and_code.copy_file(source, request.path / "kcore_dir" / source.name)
+        for source in filter(None, map(session.file, layout.KERNEL_FILES)):
+            trace_and_code.copy_file(source, request.path / "kcore_dir" / source.name)
         command += f" --kallsyms {request.quoted('kcore_dir/kallsyms')}"
     return f"{command} --itrace=be"
 

@@ -77,8 +77,8 @@ def _options(request: Request, timed: bool) -> list[str]:
     ]
     if config.kernel:
         options.append("--pevent:kernel-start 0xffff800000000000")
-    if (session.path / layout.KCORE).is_file():
-        trace_and_code.copy_file(session.path / layout.KCORE, request.path / "kcore")
+    if kcore := session.file(layout.KCORE):
+        trace_and_code.copy_file(kcore, request.path / "kcore")
         options.append("--pevent:kcore kcore")
     return options
 
