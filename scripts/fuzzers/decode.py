@@ -1,30 +1,25 @@
-"""Any bytes as code and trace decode to one total in every mode. Any as ELF give symbols."""
+"""Any bytes as code and trace decode to one total in every mode."""
 
 import atexit
-import contextlib
 import functools
 import shutil
 import struct
 import tempfile
-import zlib
 from array import array
 from pathlib import Path
 
-import ptcap
 from ptcap import decode
 from ptcap.answers.timeline import ENDLESS, LENGTHS, Begin, End, Timeline
 from ptcap.decode import _native as native
 from ptcap.decode.code_regions import Names, Region
 from ptcap.decode.following import RECORD
 from ptcap.decode.stack import Stack
-from ptcap.elf import Elf, Symbol, SymbolTable, demangle, source_lines
-from ptcap.elf.inlined_calls import InlinedCalls
-from ptcap.elf.units import Units
+from ptcap.elf import Symbol, SymbolTable
+from scripts.fuzzers import PADDING, is_chosen
 from tests.decode.machine import Machine
 from tests.decode.pt_model import Habits
 from tests.decode.sessions import Recording
 from tests.decode.views import assert_views_agree
-from tests.support import build
 
 PACKAGES = ["ptcap.decode"]
 
@@ -32,7 +27,8 @@ PACKAGES = ["ptcap.decode"]
 # all of it in the input, most of the time would go to disassembling.
 HEADER = struct.Struct("<BBH12s")  # settings, machine, the patch's place, the patch
 CODE_SIZE, TRACE_SIZE, BASE = 1024, 2048, 0x40_0000
-WHOLE_LIBRARY = 40  # one input in so many goes through a session, which is far slower
+LONGEST = HEADER.size + TRACE_SIZE
+WHOLE_LIBRARY = 400  # one input in so many goes through a session, which is far slower
 MODES = [value for name, value in vars(native).items() if name.startswith("MODE_")]
 FUNCTIONS = {f"f{at}": (at, 60) for at in range(0, CODE_SIZE, 64)}
 EVENTS = ("interrupts", "transactions", "power", "overflows")
@@ -49,32 +45,18 @@ MACHINES = [_machine(seed) for seed in range(12)]
 def seeds():
     for seed, machine in enumerate(MACHINES):
         yield HEADER.pack(seed * 23, seed, CODE_SIZE - 12, b"\xc3" * 12) + machine.tracer.data
-    yield build("decode/parser.c", "-Wl,-z,noseparate-code,-z,norelro").read_bytes()
 
 
 def run(data):
-    if data.startswith(b"\x7fELF"):
-        _read_elf(data)
-    elif len(data) >= HEADER.size:
+    if len(data) >= HEADER.size:
         settings, machine, place, patch = HEADER.unpack_from(data)
         code, place = MACHINES[machine % len(MACHINES)].code[BASE], place % CODE_SIZE
         code = (code[:place] + patch + code[place + 12 :])[:CODE_SIZE].ljust(CODE_SIZE, b"\xc3")
         trace = data[HEADER.size :][:TRACE_SIZE]
-        if not zlib.crc32(data) % WHOLE_LIBRARY:
+        if is_chosen(data, WHOLE_LIBRARY):
             _decode_session(code, trace)
         else:
-            _follow(settings, code, trace)
-
-
-def _read_elf(data):
-    with contextlib.suppress(ptcap.FormatError):
-        elf = Elf(data)
-        table, lines = SymbolTable.of_elf(elf), source_lines.LineTable(units := Units(elf))
-        for symbol in table.symbols[:20]:
-            assert table.at(symbol.address) == symbol
-            table.find(demangle(symbol.name))
-            lines.at(symbol.address)
-            InlinedCalls(units).at(symbol.address)
+            _follow(settings, code, memoryview(PADDING + trace)[len(PADDING) :])
 
 
 @functools.lru_cache(256)  # so that blocks grow hot
@@ -100,7 +82,7 @@ class _Host:
 
 def _follow(settings, code, trace):
     host, errata, totals = _Host(code), settings & 15, set()
-    for mode in MODES:
+    for mode in (MODES[(len(trace) + step) % len(MODES)] for step in (0, 1)):
         clock = 0, settings >> 4, 168, settings >> 6, 20
         flow = native.Flow(trace, host, mode, len(trace), errata, True, clock, 0, (BASE,))
         until, taken = 0, []

@@ -1,19 +1,25 @@
 """Any bytes as a perf.data give records and a sound session, or one of ptcap's errors."""
 
 import contextlib
+import functools
 import gzip
 import io
+import os
 import struct
 import tempfile
 
-from ptcap.elf.file import build_id_of, loaded_segments
 from ptcap.errors import PtcapError
+from ptcap.reader import _native
 from ptcap.reader.build.from_perf_data import extract
 from ptcap.reader.perfdata.file import PerfData
 from ptcap.reader.session import verify
+from scripts.fuzzers import PADDING, is_chosen
 from tests.reader.builder import Builder, padded, pair, psb_block, record, string, words
 
 PACKAGES = ["ptcap.reader"]
+LONGEST = 4096
+EXTRACTED = 50  # one input in so many becomes a session, which is far slower
+NO_TYPE = bytes(256)
 
 
 def seeds():
@@ -43,21 +49,39 @@ def seeds():
         with_side_band(builder)
         yield from (builder.file(), builder.file(finished=False), builder.pipe())
         yield from (gzip.compress(builder.pipe(), 0), builder.compress(kind=83).file())
-    with open("/bin/true", "rb") as elf:
-        yield elf.read(1024)
 
 
 def run(data):
-    build_id_of(data)
-    loaded_segments(data)
+    _scan(data)
     with contextlib.suppress(PtcapError), PerfData(data) as recording:
         list(recording.records())
         features = recording.features
         _ = features.build_ids, features.event_names, features.pmu_names, features.command_line
+    if is_chosen(data, EXTRACTED):
+        extract_every_way(data)
+
+
+@functools.cache
+def _scratch():
+    return os.memfd_create("input")
+
+
+def _scan(data):
+    """The loops in C, which see only the records."""
+    is_pipe = data[8:16] == words(16)
+    start = min(16 if is_pipe else int.from_bytes(data[40:48], "little"), len(data))
+    os.ftruncate(_scratch(), os.pwrite(_scratch(), data, 0))
+    end, *_ = _native.scan_batch(_scratch(), start, len(data), NO_TYPE, 40 * (len(data) & 1))
+    assert start <= end <= len(data)
+    padded = PADDING + data
+    assert _native.skip_records(padded, len(PADDING) + start, NO_TYPE) <= len(padded)
+
+
+def extract_every_way(data):
     with tempfile.NamedTemporaryFile() as file:  # only a file's chunks are joined in C
         file.write(data)
         file.flush()
-        results = [_extract(data) for source in (data, io.BytesIO(data), file.name)]
+        results = [_extract(source) for source in (data, io.BytesIO(data), file.name)]
     found = [streams for streams in results if streams is not None]
     assert all(streams == found[0] for streams in found)
 

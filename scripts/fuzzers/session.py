@@ -17,6 +17,7 @@ from ptcap.reader.session.verify import find_damage
 from tests.fixtures import FIXTURES
 
 PACKAGES = ["ptcap.reader"]
+LONGEST = 24
 
 NAMES = ("session.json", "maps.json", "tasks.json")
 VALUES = [None, True, 1.5, [], {}, [None], -1, 0, 1, 9, 4095, 1 << 31, 1 << 32, 1 << 63, 2**64 - 1]
