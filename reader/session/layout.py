@@ -43,12 +43,14 @@ def damaged(path: Path, fault: str) -> SessionError:
 
 def inside(directory: Path, name: str) -> Path:
     """The path of a session's file. A session may be anyone's, so no link may lead out of it."""
-    path = step = directory / name
-    for _ in range(name.count("/") + 1):
-        if os.path.islink(step) and not _resolves_within(path, directory):
+    step = name
+    while step:
+        if os.path.islink(f"{directory}/{step}") and not _resolves_within(
+            directory / name, directory
+        ):
             raise damaged(directory, f"{name} {LEADS_OUT}")
-        step = step.parent
-    return path
+        step = step.rpartition("/")[0]
+    return directory / name
 
 
 def _resolves_within(path: Path, directory: Path) -> bool:

@@ -18,7 +18,7 @@ from tests.reader.builder import Builder, padded, pair, psb_block, record, strin
 
 PACKAGES = ["ptcap.reader"]
 LONGEST = 4096
-EXTRACTED = 50  # one input in so many becomes a session, which is far slower
+EXTRACTED = 100  # one input in so many becomes a session, which is far slower
 NO_TYPE = bytes(256)
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from ptcap.decode import _native as native
 from ptcap.decode.code_regions import Region
 from ptcap.decode.cpu_quirks import clock_settings, errata
-from ptcap.decode.image_files import is_altered
 from ptcap.decode.memory import LAST_ADDRESS, NEVER, Memory
 from ptcap.decode.model import Function, Gap
 from ptcap.decode.pieces import Piece
@@ -94,7 +93,7 @@ class Scene:
         time = self.time(tsc)
         mapping = self.session.mapping_at(part.pid, address, time) if address else None
         image = mapping.image if mapping and kind == "missing-code" else None
-        kind = "altered" if image and is_altered(self.session, image) else kind
+        kind = "altered" if image and self.memory.is_altered(image) else kind
         stream = self.session.streams[part.piece.stream].file
         place = stream, part.piece.extent.file_offset(position), address or None
         return Gap(kind, part.pid, part.tid, *place, mapping and mapping.filename, time, count)

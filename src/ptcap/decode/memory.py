@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import zlib
@@ -47,6 +48,7 @@ class Memory:
     """Finds the code at an address. Times are nanoseconds, and None is the end of the session."""
 
     def __init__(self, session: Session) -> None:
+        self.is_altered = functools.cache(functools.partial(is_altered, session))
         self._session = session
         self._processes: dict[int, Process] = {}
         self._names: dict[tuple[object, ...], tuple[Names, bool]] = {}
@@ -75,7 +77,7 @@ class Memory:
         mapping = self._session.mapping_at(pid, address, time)
         if not mapping or not (mapping.executable or mapping.pid == KERNEL_PID):
             return _NOWHERE, address
-        if mapping.image and is_altered(self._session, mapping.image):
+        if mapping.image and self.is_altered(mapping.image):
             mapping = mapping._replace(image=None)
         names, is_elf = self._names_of(pid, mapping)
         origin = mapping.addr - (mapping.image_offset if is_elf else _offset_of(mapping))
