@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 ROOTS = {"ptcap": "src/ptcap", "ptcap.capture": "capture", "ptcap.reader": "reader"}
 
@@ -12,17 +13,24 @@ PACKAGES = {
     for marker in sorted(Path(root).rglob("__init__.py"))
 }
 
-# The C files in a package's native/ folder become its _native module.
+# The C and assembly files in a package's native/ folder become its _native module.
 EXTENSIONS = [
     Extension(
         f"{name}._native",
-        sources=sorted(map(str, folder.glob("native/*.c"))),
-        depends=sorted(map(str, folder.glob("native/*.h"))),
+        sources=sorted(map(str, folder.glob("native/*.[cS]"))),
+        depends=sorted(map(str, folder.glob("native/*.[hs]"))),
         extra_compile_args=["-O2", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden"],
     )
     for name, folder in PACKAGES.items()
     if any(folder.glob("native/*.c"))
 ]
+
+
+class BuildWithAssembly(build_ext):
+    def build_extensions(self):
+        self.compiler.src_extensions = [*self.compiler.src_extensions, ".S"]
+        super().build_extensions()
+
 
 setup(
     packages=list(PACKAGES),
@@ -30,4 +38,5 @@ setup(
     package_data={"": ["py.typed", "*.pyi", "*.html", "*.css", "*.js", "*.bin"]},
     include_package_data=False,
     ext_modules=EXTENSIONS,
+    cmdclass={"build_ext": BuildWithAssembly},
 )

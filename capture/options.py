@@ -40,6 +40,8 @@ class RecordingOptions(TypedDict, total=False):
     filter: str | Sequence[str] | None
     sample: str | None
     perf: str | os.PathLike[str] | None
+    lean: bool
+    no_cache: bool
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Options:
     filter: tuple[str, ...] = ()
     sample: str | None = None
     perf: str | None = None
+    lean: bool = False
+    no_cache: bool = False
 
 
 def parse_options(given: RecordingOptions, mode: Mode) -> Options:
@@ -91,6 +95,8 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
         filter=(filters,) if isinstance(filters, str) else tuple(filters),
         sample=given.get("sample"),
         perf=None if perf is None else os.fspath(perf),
+        lean=bool(given.get("lean")),
+        no_cache=bool(given.get("no_cache")),
     )
     if options.duration == 0:
         raise UsageError("--duration 0 would record nothing", remedy="give a time such as 250ms")

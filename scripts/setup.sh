@@ -44,7 +44,7 @@ make_venv() {
 # install_checkout [EXTRA]: into .venv, unless its dependencies and C code are as they were.
 install_checkout() {
     local stamp=$root/.venv/installed${1:+-$1} state
-    state=$(cd "$root" && find capture reader src -name '*.[ch]' | LC_ALL=C sort |
+    state=$(cd "$root" && find capture reader src -name '*.[chSs]' | LC_ALL=C sort |
         xargs cat pyproject.toml setup.py | cksum)
     [[ -f $stamp && $(<"$stamp") == "$state" ]] && return
     echo "Setting up ptcap in .venv" >&2

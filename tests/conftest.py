@@ -1,3 +1,7 @@
+import os
+import shutil
+import tempfile
+
 import pytest
 from hypothesis import settings
 
@@ -10,6 +14,18 @@ pytest.register_assert_rewrite(
 
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="also run the long soak tests")
+    parser.addoption(
+        "--translations",
+        choices=["warm", "empty", "off"],
+        default="warm",
+        help="the translation cache: one for the whole run, a new one for each test, or none",
+    )
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        os.environ["PTCAP_CACHE"] = cache = tempfile.mkdtemp(prefix="ptcap-test-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -21,3 +37,18 @@ def pytest_collection_modifyitems(config, items):
 def cut_every(monkeypatch):
     """A function that sets the size of the pieces in which a trace is decoded."""
     return lambda size: monkeypatch.setattr("ptcap.decode.pieces.PIECE_SIZE", size)
+
+
+@pytest.fixture(autouse=True)
+def translations(request, monkeypatch):
+    how = request.config.getoption("--translations")
+    if how == "off":
+        from tests.capture.software import helpers
+
+        monkeypatch.setitem(helpers.DEFAULTS, "no_cache", True)
+    if how == "warm":
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="ptcap-test-cache-") as cache:
+        monkeypatch.setenv("PTCAP_CACHE", cache)
+        yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ptcap.capture.backend import Findings, Job
 from ptcap.capture.host import explain_ptrace_denial
@@ -13,8 +13,11 @@ from ptcap.capture.software.code.address_space import Watchlist
 from ptcap.capture.software.output._native import PSB_PERIOD
 from ptcap.capture.software.output.files import Output
 from ptcap.capture.software.thread import CODE_SEGMENT_64
-from ptcap.capture.software.tracing.loop import Tracer
+from ptcap.capture.software.tracing.loop import PtraceLoop
+from ptcap.capture.software.tracing.notices import Notices
 from ptcap.capture.software.tracing.syscalls import gains_privilege
+from ptcap.capture.software.translator.disk_cache import DiskCache
+from ptcap.capture.software.translator.library import Library
 from ptcap.capture.target import ptrace
 from ptcap.errors import NoTraceError, UnavailableError, UsageError
 from ptcap.reader.problems import Problem
@@ -25,7 +28,10 @@ _ON_HARDWARE = "leave it out, or record on a machine with Intel PT"
 
 
 class SoftwareBackend:
-    """Records under ptrace, on any x86-64 CPU."""
+    """Records under ptrace, on any x86-64 CPU. Its translations serve all its recordings."""
+
+    def __init__(self) -> None:
+        self._libraries = {False: Library(DiskCache()), True: Library(None)}  # by `no_cache`
 
     def check(self, options: Options, mode: Mode) -> None:
         _settings(options)
@@ -68,21 +74,21 @@ class SoftwareBackend:
                     f"{target.argv[0]} is set-id or unreadable, so only root can trace it",
                     remedy="run ptcap with sudo",
                 )
-        return SoftwareRecording(job)
+        return SoftwareRecording(job, self._libraries[job.options.no_cache])
 
 
 class SoftwareRecording:
     descriptors: Sequence[int] = ()
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, library: Library) -> None:
+        self._job, self._library = job, library
         self._watch = _watchlist(job)
         timed, compress_returns = _settings(job.options)
         filters = _filter_text(self._watch)
         self._output = Output(job, timed=timed, compress_returns=compress_returns, filters=filters)
-        self._tracer: Tracer | None = None
+        self._loop: PtraceLoop | None = None
         self._triggered = False
-        self._problems: list[Problem] = []
+        self._notices = Notices()
         # A trap is answered soonest on the CPU that it has just left idle.
         self._affinity = os.sched_getaffinity(0)
         try:
@@ -97,48 +103,66 @@ class SoftwareRecording:
 
     @property
     def done(self) -> bool:
-        return self._output.error is not None or bool(self._tracer and self._tracer.leaving)
+        if self._output.error is not None:
+            return True
+        loop = self._loop
+        return bool(
+            loop and (loop.departures.everyone or (loop.departures.pids and not loop.threads))
+        )
+
+    @property
+    def processes(self) -> Collection[int]:
+        if not (loop := self._loop):
+            return ()
+        return {thread.pid for thread in loop.threads.values()} | loop.departures.pids
 
     def service(self) -> float:
-        if self._tracer:
-            return self._tracer.service()
+        if self._loop:
+            return self._loop.service()
         self._job.target.poll()
         return 1
 
     def snapshot(self) -> None:
-        if tracer := self._tracer:
+        if loop := self._loop:
 
             def take() -> None:
-                tracer.flush()
+                loop.flush()
                 self._output.snapshot()
 
-            tracer.hold(take)
+            loop.hold(take)
         else:
             self._output.snapshot()
 
     def pause(self) -> None:
-        if tracer := self._tracer:
-            self._tracer = None
-            tracer.release()
-            self._triggered |= tracer.triggered
+        if loop := self._loop:
+            self._loop = None
+            loop.release()
+            self._triggered |= loop.triggered
             self._output.drain()
             os.sched_setaffinity(0, self._affinity)
 
     def resume(self) -> None:
-        tracer = Tracer(self._job, self._output, self._watch, self._problems)
-        tracer.start()
-        self._tracer = tracer
+        loop = PtraceLoop(self._job, self._output, self._watch, self._library, self._notices)
+        try:
+            loop.start()
+        except BaseException:
+            if self._job.target.mode != "run":
+                loop.release()
+            raise
+        self._loop = loop
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, self._job.target.cpus or self._affinity)
 
     def finish(self) -> Findings:
-        options, problems = self._job.options, self._problems
+        options = self._job.options
         try:
             self.pause()
+        finally:
             if options.last:
                 self._output.snapshot()
-        finally:
             self._output.close()
+        self._library.save()
+        problems = self._notices.problems
         no_trace = NoTraceError(
             "the trace is empty: "
             + ("the filtered code" if options.filter else "the target")

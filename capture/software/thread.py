@@ -1,8 +1,9 @@
-"""A traced thread, and the process that it belongs to."""
+"""A traced thread, the state that it is running in, and the process that it belongs to."""
 
 from __future__ import annotations
 
 import contextlib
+from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.capture.software.code.address_space import Space
@@ -10,7 +11,7 @@ from ptcap.capture.software.output.files import Output
 from ptcap.capture.target import ptrace
 
 if TYPE_CHECKING:
-    from ptcap.capture.software.stepper import Step
+    from ptcap.capture.software.tracing.interruptions import Transfer, Wait
     from ptcap.capture.software.translator.code_cache import CodeCache
     from ptcap.capture.software.translator.shared_memory import LogArea
 
@@ -19,21 +20,78 @@ TRAP_FLAG, ALIGNMENT_CHECK_FLAG = 0x100, 0x40000
 CODE_SEGMENT_64 = 0x33
 
 
-class Syscall(NamedTuple):
-    """A system call that runs at its own address. The number is None for the 32-bit ABI."""
+class InCache(NamedTuple):
+    """It runs translated code, so its registers are not the program's until it is recovered."""
 
-    number: int | None
+    entered_at: int
+    gs_base: int  # the program's own, while the real one points at the thread's area
+    births: list[tuple[int, int]]  # of code that was bound meanwhile, each after so much of its log
+
+
+class Stepping(NamedTuple):
+    """It runs one instruction where that stands."""
+
+    kind: int
+    ip: int
+    next: int
+    target: int  # of a direct branch
+    own_trap_flag: bool  # whether the program is single-stepping itself
+
+
+class Child(Enum):
+    """What a system call is doing about a new task."""
+
+    NONE = auto()
+    EXPECTED = auto()  # it may be about to report one
+    AWAITED = auto()  # a vfork, which cannot stop until its child has gone on
+
+
+class InSyscall(NamedTuple):
+    """It is between the entry and exit stops of a call that runs at its own address."""
+
+    number: int | None  # None for the 32-bit ABI
     arguments: tuple[int, ...]
+    child: Child = Child.NONE
+    cache_changes: int = 0  # as it was entered, for a fork
+
+
+# None is between two of the program's instructions: stopped, or resumed only to stop again.
+RunState = InCache | Stepping | InSyscall | None
 
 
 class Process:
     """The threads that share an address space, and how their code is run."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, parent: Process | None = None) -> None:
         self.space = space
-        self.threads = 0
+        self.threads: set[Thread] = set()
         self.cache: CodeCache | None = None
         self.translating = True  # False once it has to be single-stepped
+        self.allows_all_calls: bool = not parent or parent.allows_all_calls  # of ours, by seccomp
+
+
+class Signals:
+    """What the tracer is doing to a thread's signals, behind the program's back."""
+
+    def __init__(self, tid: int) -> None:
+        self.own_mask: int | None = None  # the program's, while the real one differs
+        self.postponed = False  # whether a signal is blocked until `grace_ends`
+        self.grace_ends = 0.0
+        self.streak = 0  # signals in a row that came hard on the heels of the last one's handler
+        self.set_aside: ptrace.Siginfo | None = None  # a blocked SIGTRAP, until a step ends
+        self._tid = tid
+
+    def alter_mask(self, *, block: int = 0, unblock: int = 0) -> None:
+        """Change the blocked signals, until `restore_mask`."""
+        current = ptrace.get_sigmask(self._tid)
+        if (wanted := (current | block) & ~unblock) != current:
+            self.own_mask = current if self.own_mask is None else self.own_mask
+            ptrace.set_sigmask(self._tid, wanted)
+
+    def restore_mask(self) -> None:
+        if self.own_mask is not None:
+            mask, self.own_mask, self.postponed = self.own_mask, None, False
+            ptrace.set_sigmask(self._tid, mask)
 
 
 class Thread:
@@ -46,31 +104,27 @@ class Thread:
         self.pid = pid
         self.tid = tid
         self.process = process
-        self.log = output.new_log(pid, tid, lambda: self.process.space.ranges)
-        self.recorded = recorded  # if not, it runs natively, and only its system calls are watched
         self.name = b""
-        self.regs = ptrace.Registers()
-        self.changed = False  # whether the kernel has yet to be given `regs`
+        self.recorded = recorded  # if not, it runs natively, and only its system calls are watched
         self.sandboxed = False  # whether seccomp would refuse the translator's system calls
-
-        self.step: Step | None = None  # the instruction being single-stepped
-        self.step_at: int | None = None  # an instruction that must run in place, if it is next
-        self.blocked_trap: ptrace.Siginfo | None = None  # set aside until the step ends
-        self.syscall: Syscall | None = None  # set between a call's entry and exit stops
-        self.transfer: ptrace.Registers | None = None  # before `interruptions.repair` changed them
-        self.cloning = False  # whether it may be about to report a child
-        self.in_vfork = False
-        self.nudged = False  # whether we have interrupted it, and not seen the effect yet
-        self.recheck = False  # whether to look for a job-control stop before going on
-
-        self.in_cache = False
+        self.log = output.new_log(pid, tid, lambda: process.space.ranges)
         self.area: LogArea | None = None
-        self.gs_base = 0  # the program's own, while the real one points at `area`
+        self.signals = Signals(tid)
 
-        self.mask: int | None = None  # the program's signal mask, while the real one differs
-        self.postponed = False  # whether a signal is blocked until `grace_ends`
-        self.grace_ends = 0.0
-        self.streak = 0  # signals in a row that came hard on the heels of the last one's handler
+        self.state: RunState = None
+        self.regs = ptrace.Registers()
+        self.called_at = 0  # the TSC of its last system call, or 0 if that came before we did
+        self.repair: Transfer | Wait | None = None  # of that call, which tracing has cut short
+
+        # What has to happen before it goes on.
+        self.changed = False  # the kernel must be given `regs`
+        self.recheck = False  # it must stop once more, to show a job-control stop or a signal
+        self.step_at: int | None = None  # this instruction must run in place, if it is next
+        self.nudged = False  # we have interrupted it, and must see the effect
+
+    @property
+    def child(self) -> Child:
+        return self.state.child if isinstance(self.state, InSyscall) else Child.NONE
 
     def load(self) -> ptrace.Registers:
         self.changed = False
@@ -87,14 +141,9 @@ class Thread:
         with contextlib.suppress(ProcessLookupError):
             ptrace.interrupt(self.tid)
 
-    def alter_mask(self, *, block: int = 0, unblock: int = 0) -> None:
-        """Change the blocked signals behind the program's back, until `restore_mask`."""
-        current = ptrace.get_sigmask(self.tid)
-        if (wanted := (current | block) & ~unblock) != current:
-            self.mask = current if self.mask is None else self.mask
-            ptrace.set_sigmask(self.tid, wanted)
-
-    def restore_mask(self) -> None:
-        if self.mask is not None:
-            mask, self.mask, self.postponed = self.mask, None, False
-            ptrace.set_sigmask(self.tid, mask)
+    def note_birth(self, born: int) -> None:
+        """From where it is now, the thread may reach code that decoders know from this TSC."""
+        if isinstance(self.state, InCache) and self.area:
+            self.state.births.append((len(self.area.entries()), born))
+        elif self.recorded:
+            self.log.born(born)

@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ptcap.capture.software.code.mapped_files import MappedFiles
+from ptcap.capture.software.code.mapped_files import MappedFile, MappedFiles
 from ptcap.capture.software.output.files import Output
 from ptcap.capture.target import procfs
 
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 PAGE = 4096
 LONGEST_INSTRUCTION = 15
+
+# The top bytes of pagemap's entries for a page that is the file's, or neither present nor swapped.
+_OF_THE_FILE = bytes(top for top in range(256) if top & 0x20 or not top & 0xC0)
 
 
 class Page(NamedTuple):
@@ -30,11 +33,24 @@ class Page(NamedTuple):
     volatile: bool
 
 
-class _Region(NamedTuple):
+class Region(NamedTuple):
+    """Executable memory that has not changed its nature since it was found."""
+
     area: procfs.Area
     born: int
-    file: int | None  # a descriptor for the file that decoders will read the code from
+    file: MappedFile | None  # that decoders will read the code from
     volatile: bool
+    whole: bool  # whether it is all of its mapping
+
+
+class Listener:
+    """Hears of changes to the code."""
+
+    def found(self, start: int, end: int) -> None:
+        """These addresses are executable."""
+
+    def changed(self, start: int, end: int, page: bytes | None) -> None:
+        """These addresses have new code, which is `page` where that is known."""
 
 
 class Watchlist(NamedTuple):
@@ -52,20 +68,21 @@ class Space:
         self.ranges = b""  # the filter, for the encoder
         self.triggers: set[int] = set()
         self.boundaries: list[int] = []  # triggers, and the ends of the filter's ranges
-        self.on_change: Callable[[int, int, bytes | None], None] = lambda *_: None
+        self.listener = Listener()
         self._output, self._files, self._watch = output, files, watch
         self._open(tid)
-        self._regions: list[_Region] = []
+        self._regions: list[Region] = []
         self._stable: dict[int, Page] = {}
         self._saved: dict[int, Page] = {}  # the newest saved version of each page
         self._writable_files: set[int] = set()  # inodes
         self._all_volatile = False
+        self._found: dict[bytes, int] = {}
 
     def fork(self, pid: int) -> Space:
         child = copy.copy(self)
-        child.pids, child.on_change = {pid}, lambda *_: None
+        child.pids, child.listener = {pid}, Listener()
         child._open(pid)
-        for name in ("_regions", "_stable", "_saved", "_writable_files"):
+        for name in ("_regions", "_stable", "_saved", "_writable_files", "_found"):
             setattr(child, name, copy.copy(getattr(self, name)))
         return child
 
@@ -88,15 +105,38 @@ class Space:
         address &= -PAGE
         if page := self._stable.get(address):
             return page
-        if not self._region(address) and tid:
-            self.discover(tid)
-        region = self._region(address)
+        region = self.region(address, tid)
         if not region or len(data := self.read(address, PAGE)) < PAGE:
             return None
         if region.volatile:
             return Page(data, 0, True)
         page = self._stable[address] = Page(data, self.publish(address, data, 0, PAGE), False)
         return page
+
+    @property
+    def regions(self) -> Sequence[Region]:
+        return self._regions
+
+    def region(self, address: int, tid: int | None = None) -> Region | None:
+        """The code at `address`. With a `tid`, unknown code is looked for in /proc."""
+        if not (region := self._region(address)) and tid:
+            self.discover(tid)
+            return self._region(address)
+        return region
+
+    def is_pristine(self, region: Region, tid: int) -> bool:
+        """Whether no page of a file's mapping has been written to, and so become the process's."""
+        first, count = region.area.start // PAGE, (region.area.end - region.area.start) // PAGE
+        try:
+            with open(f"/proc/{tid}/pagemap", "rb", buffering=0) as file:
+                entries = os.pread(file.fileno(), 8 * count, 8 * first)
+        except OSError:
+            return False
+        return len(entries) == 8 * count and not entries[7::8].translate(None, _OF_THE_FILE)
+
+    def births(self) -> set[int]:
+        """Those of the generated code as it is now."""
+        return {page.born for page in self._saved.values()}
 
     def is_stable(self, address: int) -> bool:
         region = self._region(address)
@@ -111,12 +151,13 @@ class Space:
             return region.born
         if not known and region.file is not None:
             offset = region.area.offset + address - region.area.start
-            known = Page(os.pread(region.file, PAGE, offset).ljust(PAGE, b"\0"), region.born, True)
+            in_file = os.pread(region.file.descriptor, PAGE, offset)
+            known = Page(in_file.ljust(PAGE, b"\0"), region.born, True)
         if not known or known.data[start:end] != data[start:end]:
             self._output.code_replaced |= known is not None
             born = self._output.generated(self.pids, address, data)
             known = self._saved[address] = Page(data, born, True)
-            self.on_change(address, address + PAGE, data)
+            self.listener.changed(address, address + PAGE, data)
         return known.born
 
     def fetch(self, ip: int, tid: int) -> tuple[bytes, Callable[[int], int]]:
@@ -134,14 +175,17 @@ class Space:
 
     def publish_span(self, pages: Sequence[Page], ip: int, size: int) -> int:
         """`publish` for `size` bytes at `ip`, which start in the first of `pages`."""
-        born, address = 0, ip & -PAGE
+        births, address = [], ip & -PAGE
         for page in pages:
             if address < ip + size:
                 span = (max(0, ip - address), ip + size - address)
-                since = self.publish(address, page.data, *span) if page.volatile else page.born
-                born = max(born, since)
+                births.append(
+                    self.publish(address, page.data, *span) if page.volatile else page.born
+                )
             address += PAGE
-        return born
+        if len(set(births)) > 1:
+            self._output.straddled(max(births), min(births))
+        return max(births, default=0)
 
     def forget(self, start: int, end: int, *, only_shared: bool = False) -> None:
         """These addresses may no longer hold the same code, or any."""
@@ -150,12 +194,15 @@ class Space:
         for region in (region for region in hit if region.area.shared or not only_shared):
             area, index = region.area, self._regions.index(region)
             rest = (_part(area, area.start, start), _part(area, end, area.end))
-            kept = [region._replace(area=part) for part in rest if part.start < part.end]
+            kept = [
+                region._replace(area=part, whole=False) for part in rest if part.start < part.end
+            ]
             self._regions[index : index + 1] = kept
             low, high = max(start, area.start), min(end, area.end)
             _drop(self._stable, low, high)
+            self._found.clear()
             self._output.code_replaced |= region.file is not None
-            self.on_change(low, high, None)
+            self.listener.changed(low, high, None)
 
     def written_through(self, inode: int | None, *, lasting: bool = False) -> None:
         """Code can now change behind its mapping: in this file, or with None anywhere.
@@ -192,9 +239,13 @@ class Space:
 
     def find(self, pattern: bytes) -> int:
         """An executable address that holds these bytes, in the vdso if they are there."""
+        if pattern in self._found:
+            return self._found[pattern]
         for region in sorted(self._regions, key=lambda region: region.area.name != b"[vdso]"):
             size = min(region.area.end - region.area.start, 4 << 20)
             if (at := self.read(region.area.start, size).find(pattern)) >= 0:
+                if not region.volatile:
+                    self._found[pattern] = region.area.start + at
                 return region.area.start + at
         raise OSError(errno.ENOEXEC, "its code has no syscall instruction")
 
@@ -203,7 +254,7 @@ class Space:
         self._maps = open(f"/proc/{tid}/maps", "rb", buffering=0)  # noqa: SIM115
         self._memory = os.open(f"/proc/{tid}/mem", os.O_RDWR)
 
-    def _region(self, address: int) -> _Region | None:
+    def _region(self, address: int) -> Region | None:
         index = bisect_right(self._regions, address, key=_start) - 1
         return (
             self._regions[index] if index >= 0 and address < self._regions[index].area.end else None
@@ -228,11 +279,12 @@ class Space:
             _drop(self._saved, part.start, part.end)
         aliased = area.shared or (area.inode != 0 and not file)
         volatile = bool(area.prot & mmap.PROT_WRITE) or aliased or self._all_volatile
-        region = _Region(part, born, file.descriptor if file else None, volatile)
+        region = Region(part, born, file, volatile, part == area)
         self._regions.insert(bisect_right(self._regions, part.start, key=_start), region)
+        self.listener.found(part.start, part.end)
 
 
-def _start(region: _Region) -> int:
+def _start(region: Region) -> int:
     return region.area.start
 
 

@@ -17,8 +17,9 @@ _LONGEST_BUILD_ID = 20  # in an MMAP2 record
 
 class MappedFile(NamedTuple):
     descriptor: int
-    modified: int
+    changed: int
     build_id: bytes | None
+    has_rseq: bool
 
 
 class MappedFiles:
@@ -32,20 +33,22 @@ class MappedFiles:
     def open(self, tid: int, area: procfs.Area) -> MappedFile | None:
         """None unless it is an ELF file that we can read."""
         file = self._files.get((area.device, area.inode))
-        if file and os.fstat(file.descriptor).st_mtime_ns == file.modified:
-            return file
+        if not file or os.fstat(file.descriptor).st_ctime_ns != file.changed:
+            file = self._read(tid, area)
+        if file and file.has_rseq:
+            self._on_rseq(tid, os.fsdecode(area.name))
+        return file
+
+    def _read(self, tid: int, area: procfs.Area) -> MappedFile | None:
         if (descriptor := self._open_files.open(tid, area)) is None:
             return None
-        name = os.fsdecode(area.name)
         try:
             with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as data:
                 elf = Elf(data)
                 build_id, has_rseq = bytes.fromhex(elf.build_id or ""), elf.section("__rseq_cs")
         except (OSError, ValueError, FormatError):
             return None
-        if has_rseq:
-            self._on_rseq(tid, name)
         usable = build_id if 0 < len(build_id) <= _LONGEST_BUILD_ID else None
-        file = MappedFile(descriptor, os.fstat(descriptor).st_mtime_ns, usable)
+        file = MappedFile(descriptor, os.fstat(descriptor).st_ctime_ns, usable, bool(has_rseq))
         self._files[area.device, area.inode] = file
         return file

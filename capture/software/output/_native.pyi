@@ -1,12 +1,17 @@
+from ptcap.capture.software.output.log import Entries
+
 PSB_PERIOD: int
 
-def new_encoder(timed: bool, compress_returns: bool, filtered: bool, /) -> bytearray:
-    """The state of one stream's encoder. Its first packet will be a PSB."""
+def new_encoder(timed: bool, compress_returns: bool, filtered: bool, written: int, /) -> bytearray:
+    """The state of one thread's encoder, whose stream has `written` bytes so far."""
 
 def encode(
-    encoder: bytearray, paths: bytearray, log: bytes | bytearray | memoryview, ranges: bytes, /
-) -> bytes:
-    """The packets for a piece of a log. It releases the GIL.
+    encoder: bytearray, log: Entries, ranges: bytes, packets: memoryview, /
+) -> tuple[int, int]:
+    """Encode as much of a log as there is room for. Returns how much that is, and its size.
 
-    `ranges` are the pairs of start and end addresses that a filtered encoder traces.
+    `ranges` are the filter's, each a start and an end of 64 bits.
     """
+
+def births_in(log: Entries, /) -> set[int]:
+    """The TSC of each BORN entry."""

@@ -33,3 +33,7 @@ class Clock:
 
     def nanoseconds(self, tsc: int) -> int:
         return self._zero + (tsc * self._mult >> _SHIFT)
+
+    def seconds(self, tsc: int) -> float:
+        """As `time.monotonic` counts them."""
+        return self.nanoseconds(tsc) / 1e9

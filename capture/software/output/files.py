@@ -6,14 +6,15 @@ import mmap
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from ptcap.capture.backend import Job
 from ptcap.capture.host._native import read_tsc
 from ptcap.capture.software.output.clock import Clock
-from ptcap.capture.software.output.log import Entries, Log, Paths
-from ptcap.capture.software.output.streams import Streams
+from ptcap.capture.software.output.generated_code import GeneratedCode, Version, size_of_perf_map
+from ptcap.capture.software.output.log import Entries, Log
+from ptcap.capture.software.output.streams import Chunk, Streams
 from ptcap.capture.target import procfs
 from ptcap.reader.build.origin import SavedCode
 from ptcap.reader.perfdata import writer
@@ -21,7 +22,6 @@ from ptcap.reader.perfdata import writer
 _PMU_TYPE = 8  # any will do, if the attr and AUXTRACE_INFO agree
 _PT, _TSC, _NORETCOMP, _BRANCH, _PSB_PERIOD_4K = 1, 1 << 10, 1 << 11, 1 << 13, 1 << 24
 _CPUID = "ptcap,0,0,0"  # no real CPU, so that no decoder applies errata
-_GENERATED = "images/generated.bin"
 _BACKLOG = 64  # tasks that may wait for the thread before the tracer waits too
 
 
@@ -29,22 +29,21 @@ class Output:
     """Takes logs and side-band events from the tracer, in order."""
 
     def __init__(self, job: Job, *, timed: bool, compress_returns: bool, filters: str) -> None:
-        self.paths = Paths()
         self.error: Exception | None = None  # why nothing more is being written
         self.code_replaced = False  # whether an address has held two versions of code
-        self.saved_code: list[SavedCode] = []
         self._job = job
-        self._clock = Clock()
-        self._generated_size = 0
+        self.clock = Clock()
+        self._generated = GeneratedCode(job.directory, self._announce, bool(job.options.last))
+        self._has_generated = False
         config = _PT | _BRANCH | _PSB_PERIOD_4K | _TSC * timed | _NORETCOMP * (not compress_returns)
         self._events = [(writer.pt_attr(_PMU_TYPE, config), [1])]
         self._file = writer.PerfDataWriter(job.directory / "perf.data", self._events)
         settings = (timed, compress_returns, bool(job.options.filter))
-        self._streams = Streams(self._file, settings, job.options.last)
+        self._streams = Streams(self._write_chunk, settings, job.options.last)
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue(_BACKLOG)
         self._thread = threading.Thread(target=self._work, name="encoder", daemon=True)
         self._thread.start()
-        conversion, snapshot = self._clock.conversion, bool(job.options.last)
+        conversion, snapshot = self.clock.conversion, bool(job.options.last)
         self._write(writer.time_conv(*conversion))
         self._write(
             writer.auxtrace_info(
@@ -54,18 +53,26 @@ class Output:
 
     @property
     def size(self) -> int:
-        return self._file.size + self._generated_size
+        return self._file.size + self._generated.size
+
+    @property
+    def saved_code(self) -> list[SavedCode]:
+        return self._generated.saved
+
+    @property
+    def holds_much_code(self) -> bool:
+        """Whether the flight recorder would gain by `forget_code`."""
+        return self._generated.crowded
 
     def new_log(self, pid: int, tid: int, ranges: Callable[[], bytes]) -> Log:
         """The log of a thread. `ranges` gives its process's filter, packed for the encoder."""
 
         def send(entries: Entries, give_back: Callable[[], None] | None) -> None:
-            self._submit(self._streams.paths.extend, self.paths.take_new())
-            self._submit(self._streams.add, pid, tid, entries, ranges())
+            self._submit(self._streams.add, pid, tid, entries, ranges(), self._has_generated)
             if give_back:
                 self._tasks.put(give_back)
 
-        return Log(self.paths, send)
+        return Log(send)
 
     def named(self, pid: int, tid: int, name: bytes, *, exec: bool = False) -> None:
         self._write(writer.comm(self._now(pid, tid), name, exec=exec))
@@ -83,34 +90,28 @@ class Output:
     def mapped(self, pids: set[int], area: procfs.Area, build_id: bytes | None) -> int:
         """Announce code, and return the TSC from which decoders know it."""
         born = read_tsc()
-        for pid in pids:
-            record = writer.mmap2(
-                writer.SampleId(pid, pid, self._clock.nanoseconds(born)),
-                addr=area.start,
-                size=area.end - area.start,
-                pgoff=area.offset,
-                filename=area.name,
-                prot=area.prot,
-                flags=area.flags,
-                device=area.device,
-                inode=area.inode,
-                build_id=build_id,
-            )
-            self._write(record)
+        self._write(_mmap2(pids, self.clock.nanoseconds(born), area, build_id))
         return born
 
     def generated(self, pids: set[int], address: int, code: bytes) -> int:
         """Save and announce a version of code that no file holds."""
-        prot = mmap.PROT_READ | mmap.PROT_EXEC
-        area = procfs.Area(address, address + len(code), prot, False, address, 0, 0, b"//anon")
-        born = self.mapped(pids, area, None)
-        place = (address, len(code), self._clock.nanoseconds(born))
-        saved = [SavedCode(pid, *place, _GENERATED, self._generated_size) for pid in pids]
-        self._submit(self._save, code, saved)
-        self._generated_size += len(code)
+        born, self._has_generated = read_tsc(), True
+        time, names = self.clock.nanoseconds(born), size_of_perf_map(min(pids))
+        version = Version(born, time, tuple(sorted(pids)), address, code, names)
+        self._submit(self._generated.add, version)
         return born
 
+    def straddled(self, born: int, older: int) -> None:
+        """An instruction lies in two pages, which have these births."""
+        self._submit(self._generated.join, born, older)
+
+    def forget_code(self, births: set[int]) -> None:
+        """Drop the generated code that is in no ring, and has none of these births."""
+        self._submit(lambda: self._generated.keep_only(births | self._streams.births()))
+        self.drain()
+
     def snapshot(self) -> None:
+        self._submit(lambda: self._generated.save_held(self._streams.births()))
         self._submit(self._streams.snapshot)
 
     def drain(self) -> None:
@@ -127,7 +128,7 @@ class Output:
         self._file.close()
 
     def _now(self, pid: int, tid: int) -> writer.SampleId:
-        return writer.SampleId(pid, tid, self._clock.nanoseconds(read_tsc()))
+        return writer.SampleId(pid, tid, self.clock.nanoseconds(read_tsc()))
 
     def _write(self, record: bytes) -> None:
         self._submit(self._file.write, record)
@@ -148,9 +149,32 @@ class Output:
         while task := self._tasks.get():
             task()
 
-    def _save(self, code: bytes, saved: list[SavedCode]) -> None:
-        path = self._job.directory / _GENERATED
-        path.parent.mkdir(exist_ok=True)
-        with path.open("ab") as file:
-            file.write(code)
-        self.saved_code.extend(saved)
+    def _announce(self, version: Version) -> None:
+        start, prot = version.address, mmap.PROT_READ | mmap.PROT_EXEC
+        area = procfs.Area(start, start + len(version.code), prot, False, start, 0, 0, b"//anon")
+        self._file.write(_mmap2(version.pids, version.time, area, None))
+
+    def _write_chunk(self, chunk: Chunk) -> None:
+        pid, tid, idx, offset, packets = chunk
+        if not self._job.options.last:
+            self._file.write(writer.aux(writer.SampleId(pid, tid), offset, len(packets)))
+        self._file.auxtrace(packets, offset=offset, reference=read_tsc(), idx=idx, tid=tid, cpu=-1)
+
+
+def _mmap2(pids: Iterable[int], time: int, area: procfs.Area, build_id: bytes | None) -> bytes:
+    records = (
+        writer.mmap2(
+            writer.SampleId(pid, pid, time),
+            addr=area.start,
+            size=area.end - area.start,
+            pgoff=area.offset,
+            filename=area.name,
+            prot=area.prot,
+            flags=area.flags,
+            device=area.device,
+            inode=area.inode,
+            build_id=build_id,
+        )
+        for pid in pids
+    )
+    return b"".join(records)

@@ -1,68 +1,50 @@
 """What the engines tell the encoder: each thread's log of the paths that it took.
 
-A path is a stretch of code with one way through it: some conditional branches that are not
-taken, and an ending. A log entry is a path's 32-bit id. Unless the path is DIRECT, 64 bits
-follow: the target for INDIRECT and RETURN, and a TSC for the others.
+native/log.h describes the entries. The translator's code writes them itself, and these are for
+the single-stepper and for the tracer.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from enum import IntEnum
 
 from ptcap.capture.host._native import read_tsc
 
-DIRECT = 0  # goes on at `next`
-INDIRECT = 1
-RETURN = 2
-KERNEL = 3  # ends in an instruction that enters the kernel
-RESUME = 4  # comes back from the kernel, at `next`
-INTERRUPT = 5  # is taken into the kernel, where the path before it led
-
-_PATH = struct.Struct("<QQQBBB5x")  # struct path: next, pushed, born, kind, branches, taken
-_ENTRY = struct.Struct("<I")
-_LONG_ENTRY = struct.Struct("<IQ")
-_BATCH = 1 << 16
-
 Entries = bytes | bytearray | memoryview
 
+_WORD = struct.Struct("<i")
+_NEAR_CALL = struct.Struct("<IiI")
+_LONG = struct.Struct("<IQI")
+_BATCH = 1 << 16
 
-class Paths:
-    """Numbers the paths of a recording, and holds the new ones until the encoder takes them."""
 
-    def __init__(self) -> None:
-        self.new = bytearray()  # the translator appends to this too
-        self.first_new = 0
-        self._known: dict[tuple[int, ...], int] = {}
-
-    def find(self, *fields: int) -> int:
-        """The id of the path with these fields, which are those of `_PATH`."""
-        if (path := self._known.get(fields)) is None:
-            path = self._known[fields] = self.first_new + len(self.new) // _PATH.size
-            self.new += _PATH.pack(*fields)
-        return path
-
-    def take_new(self) -> bytes:
-        new = bytes(self.new)
-        self.new.clear()
-        self.first_new += len(new) // _PATH.size
-        return new
+class Kind(IntEnum):
+    NEAR = 0
+    NEAR_CALL = 1
+    FAR = 2
+    FAR_CALL = 3
+    INDIRECT = 4
+    INDIRECT_CALL = 5
+    RETURN = 6
+    KERNEL = 7
+    INTERRUPT = 8
+    RESUME = 9
+    BORN = 10
 
 
 class Log:
     """One thread's entries, on their way to `send`."""
 
-    def __init__(
-        self, paths: Paths, send: Callable[[Entries, Callable[[], None] | None], None]
-    ) -> None:
+    def __init__(self, send: Callable[[Entries, Callable[[], None] | None], None]) -> None:
         self.running = False  # whether the last entry leaves the thread in user mode
-        self._paths = paths
+        self.unsent = bytearray()
         self._send = send
-        self._entries = bytearray()
 
     def extend(self, entries: Entries) -> None:
-        self._entries += entries
-        if len(self._entries) >= _BATCH:
+        self.unsent += entries
+        if len(self.unsent) >= _BATCH:
             self.flush()
 
     def lend(self, entries: memoryview, give_back: Callable[[], None]) -> None:
@@ -71,33 +53,56 @@ class Log:
         self._send(entries, give_back)
 
     def flush(self) -> None:
-        if self._entries:
-            entries, self._entries = self._entries, bytearray()
+        if self.unsent:
+            entries, self.unsent = self.unsent, bytearray()
             self._send(entries, None)
 
-    def took(self, path: int, payload: int | None = None) -> None:
-        self.extend(_ENTRY.pack(path) if payload is None else _LONG_ENTRY.pack(path, payload))
+    def reached(self, ip: int, outcomes: int = 0) -> None:
+        """The thread has come to `ip`, past the conditional branches in `outcomes`."""
+        self.extend(_LONG.pack(Kind.FAR << 4 | outcomes, ip, 0))
 
-    def reached(
-        self, ip: int, born: int, branches: int = 0, taken: int = 0, pushed: int = 0
-    ) -> None:
-        self.took(self._paths.find(ip, pushed, born, DIRECT, branches, taken))
+    def branched(self, kind: Kind, size: int, target: int, rsp: int) -> None:
+        """A path of just one instruction, of `size` bytes."""
+        self.extend(_LONG.pack(kind << 4 | size << 8 | size << 24, target, rsp & 0xFFFFFFFF))
 
-    def jumped(self, ip: int, born: int, kind: int, pushed: int = 0) -> None:
-        self.took(self._paths.find(0, pushed, born, kind, 0, 0), ip)
+    def born(self, tsc: int) -> None:
+        """What follows is code that decoders know only from `tsc`."""
+        self.extend(_LONG.pack(Kind.BORN << 4, tsc, 0))
 
-    def resume(self, ip: int) -> None:
+    def resume(self, ip: int, rsp: int) -> None:
         if not self.running:
             self.running = True
-            self.took(self._paths.find(ip, 0, 0, RESUME, 0, 0), read_tsc())
+            self.reached(ip)
+            self.extend(_LONG.pack(Kind.RESUME << 4, read_tsc(), rsp & 0xFFFFFFFF))
 
-    def enter_kernel(self, born: int) -> None:
-        self._stop(KERNEL, born)
+    def enter_kernel(self) -> None:
+        self._stop(Kind.KERNEL)
 
     def interrupt(self) -> None:
-        self._stop(INTERRUPT, 0)
+        self._stop(Kind.INTERRUPT)
 
-    def _stop(self, kind: int, born: int) -> None:
+    def _stop(self, kind: Kind) -> None:
         if self.running:
             self.running = False
-            self.took(self._paths.find(0, 0, born, kind, 0, 0), read_tsc())
+            self.extend(_LONG.pack(kind << 4, read_tsc(), 0))
+
+
+def without_last_branch(entries: bytes, ip: int) -> tuple[bytes, int, int] | None:
+    """Undo the indirect branch that ends `entries`, which start at `ip`. None if there is none.
+
+    Returns the entries before its path, its own address, and the outcomes on the way to it.
+    """
+    at = 0
+    while at < len(entries):
+        (word,) = _WORD.unpack_from(entries, at)
+        kind, after = word >> 4 & 15, ip + (word >> 8 & 0xFFFF)
+        if kind == Kind.NEAR:
+            ip, at = ip + (word >> 8), at + _WORD.size
+        elif kind == Kind.NEAR_CALL:
+            ip, at = after + _NEAR_CALL.unpack_from(entries, at)[1], at + _NEAR_CALL.size
+        elif at + _LONG.size == len(entries) and Kind.INDIRECT <= kind <= Kind.RETURN:
+            return entries[:at], after - (word >> 24), word & 15
+        else:
+            ip = _LONG.unpack_from(entries, at)[1] if kind <= Kind.RETURN else after
+            at += _LONG.size
+    return None

@@ -3,57 +3,79 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Iterator, Set
+from typing import NamedTuple
 
-from ptcap.capture.host._native import read_tsc
 from ptcap.capture.software.output import _native
 from ptcap.capture.software.output.log import Entries
-from ptcap.reader.perfdata import writer
 
 _PSB = b"\x02\x82" * 8
 _ENDED_RINGS = 256  # threads that have exited, and whose last moments are still kept
+_BUFFER = 1 << 20
+_NO_BIRTHS: frozenset[int] = frozenset()
+
+
+class Chunk(NamedTuple):
+    """Packets that belong at `offset` of a thread's stream, which is perf's queue `idx`."""
+
+    pid: int
+    tid: int
+    idx: int
+    offset: int
+    packets: bytes | memoryview
+
+
+class _Ring:
+    """The newest packets, each lot with the births of the generated code that it runs through."""
+
+    def __init__(self) -> None:
+        self.lots: deque[tuple[bytes, Set[int]]] = deque()
+        self.size = 0
+        self.births: Set[int] = _NO_BIRTHS  # of the last entries, whose block may be unfinished
+
+    def add(self, packets: bytes, births: Set[int], limit: int) -> None:
+        self.lots.append((packets, births))
+        self.size += len(packets)
+        while self.size - len(self.lots[0][0]) >= limit:
+            self.size -= len(self.lots.popleft()[0])
 
 
 class _Stream:
-    def __init__(self, idx: int, tid: int) -> None:
-        self.idx = idx
-        self.tid = tid
-        self.offset = 0  # of the next bytes to be written, among the `total` encoded
-        self.total = 0
+    __slots__ = ("encoder", "idx", "pid", "ring", "size")
+
+    def __init__(self, idx: int, pid: int) -> None:
+        self.idx, self.pid = idx, pid
+        self.size = 0  # of all that has been encoded
         self.encoder: bytearray | None = None
-        self.ring: deque[bytes] = deque()
-        self.ring_size = 0
+        self.ring: _Ring | None = None
 
 
 class Streams:
-    """Encodes logs into the AUXTRACE records of a perf.data."""
+    """Encodes logs into chunks, for `write`."""
 
     def __init__(
-        self, file: writer.PerfDataWriter, settings: tuple[bool, bool, bool], last: int | None
+        self, write: Callable[[Chunk], None], settings: tuple[bool, bool, bool], last: int | None
     ) -> None:
         """`settings` are the arguments of `new_encoder`, and `last` the size of each ring."""
-        self.paths = bytearray()
-        self._file = file
+        self._write = write
         self._settings = settings
         self._last = last
         self._streams: dict[int, _Stream] = {}
         self._ended: deque[_Stream] = deque()
+        self._buffer = memoryview(bytearray(_BUFFER))
 
-    def add(self, pid: int, tid: int, entries: Entries, ranges: bytes) -> None:
+    def add(self, pid: int, tid: int, entries: Entries, ranges: bytes, has_births: bool) -> None:
         if (stream := self._streams.get(tid)) is None:
-            stream = self._streams[tid] = _Stream(len(self._streams), tid)
-        if stream.encoder is None:
-            stream.encoder = _native.new_encoder(*self._settings)
-        packets = _native.encode(stream.encoder, self.paths, entries, ranges)
-        stream.total += len(packets)
+            stream = self._streams[tid] = _Stream(len(self._streams), pid)
         if self._last is None:
-            if packets:
-                self._file.write(writer.aux(writer.SampleId(pid, tid), stream.offset, len(packets)))
-                self._write(stream, packets)
+            for packets in self._encode(stream, entries, ranges):
+                self._write(Chunk(pid, tid, stream.idx, stream.size - len(packets), packets))
             return
-        stream.ring.append(packets)
-        stream.ring_size += len(packets)
-        while stream.ring_size - len(stream.ring[0]) >= self._last:
-            stream.ring_size -= len(stream.ring.popleft())
+        ring = stream.ring = stream.ring or _Ring()
+        own = _native.births_in(entries) if has_births else _NO_BIRTHS
+        births, ring.births = own | ring.births, own
+        for packets in self._encode(stream, entries, ranges):
+            ring.add(bytes(packets[-self._last :]), births, self._last)
 
     def end(self, tid: int) -> None:
         """The thread is gone. Another that gets its id continues its stream."""
@@ -61,19 +83,32 @@ class Streams:
             stream.encoder = None
             self._ended.append(stream)
             if len(self._ended) > _ENDED_RINGS and (old := self._ended.popleft()).encoder is None:
-                old.ring, old.ring_size = deque(), 0
+                old.ring = None
+
+    def births(self) -> set[int]:
+        """Those of all the generated code that the rings' packets can reach."""
+        rings = [stream.ring for stream in self._streams.values() if stream.ring]
+        lots = (births for ring in rings for _, births in ring.lots)
+        return set[int]().union(*lots, *(ring.births for ring in rings))
 
     def snapshot(self) -> None:
         """Write out and empty every ring. All threads must be in the kernel, by their logs."""
         assert self._last
-        for stream in self._streams.values():
-            newest = b"".join(stream.ring)[-self._last :]
-            stream.ring, stream.ring_size, stream.encoder = deque(), 0, None
+        for tid, stream in self._streams.items():
+            lots = stream.ring.lots if stream.ring else ()
+            newest = b"".join(packets for packets, _ in lots)[-self._last :]
+            stream.ring = stream.encoder = None
             if (start := newest.find(_PSB)) >= 0:
-                stream.offset = stream.total - (len(newest) - start)
-                self._write(stream, newest[start:])
+                offset = stream.size - (len(newest) - start)
+                self._write(Chunk(stream.pid, tid, stream.idx, offset, newest[start:]))
 
-    def _write(self, stream: _Stream, packets: bytes) -> None:
-        place = {"offset": stream.offset, "idx": stream.idx, "tid": stream.tid, "cpu": -1}
-        self._file.auxtrace(packets, reference=read_tsc(), **place)
-        stream.offset += len(packets)
+    def _encode(self, stream: _Stream, entries: Entries, ranges: bytes) -> Iterator[memoryview]:
+        """Each lot of packets takes the place of the one before."""
+        if stream.encoder is None:
+            stream.encoder = _native.new_encoder(*self._settings, stream.size)
+        rest = memoryview(entries)
+        while rest:
+            taken, size = _native.encode(stream.encoder, rest, ranges, self._buffer)
+            rest, stream.size = rest[taken:], stream.size + size
+            if size:
+                yield self._buffer[:size]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from ptcap.capture.software.thread import NO_SYSCALL, Thread
-from ptcap.capture.software.tracing.stop_queue import Events
+from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.target import ptrace
 
 Call = Callable[..., int]
@@ -16,7 +16,7 @@ _GETTID = 186
 
 
 @contextlib.contextmanager
-def injection(thread: Thread, events: Events) -> Iterator[Call]:
+def injection(thread: Thread, stops: StopQueue) -> Iterator[Call]:
     """Gives a function that takes a call's number and arguments, and raises OSError as usual.
 
     The thread must not be at the entry of a call of its own. It gets no signal meanwhile.
@@ -29,8 +29,8 @@ def injection(thread: Thread, events: Events) -> Iterator[Call]:
         for name, value in zip(("rdi", "rsi", "rdx", "r10", "r8", "r9"), arguments, strict=False):
             setattr(regs, name, value)
         ptrace.set_registers(thread.tid, regs)
-        _run_to_syscall(thread.tid, events)
-        _run_to_syscall(thread.tid, events)
+        _run_to_syscall(thread.tid, stops)
+        _run_to_syscall(thread.tid, stops)
         result: int = ptrace.get_registers(thread.tid).rax
         if result > 2**64 - 4096:
             raise OSError(2**64 - result, os.strerror(2**64 - result))
@@ -46,24 +46,24 @@ def injection(thread: Thread, events: Events) -> Iterator[Call]:
         ptrace.set_sigmask(thread.tid, mask)
 
 
-def take_back_entry(thread: Thread, events: Events) -> None:
+def take_back_entry(thread: Thread, stops: StopQueue) -> None:
     """Move a thread from the entry of a system call to just before it."""
     regs = thread.regs
     number, regs.orig_rax = regs.orig_rax, _GETTID  # a seccomp filter might kill for no call at all
     ptrace.set_registers(thread.tid, regs)
-    _run_to_syscall(thread.tid, events)
+    _run_to_syscall(thread.tid, stops)
     regs.rip, regs.rax, regs.orig_rax = regs.rip - 2, number, NO_SYSCALL
-    thread.syscall, thread.changed = None, True
+    thread.state, thread.changed = None, True
 
 
-def _run_to_syscall(tid: int, events: Events) -> None:
+def _run_to_syscall(tid: int, stops: StopQueue) -> None:
     deliver = 0
     while True:
         ptrace.run_to_syscall(tid, deliver)
-        status = events.wait_for(tid)
+        status = stops.wait_for(tid)
         event, number = status >> 16, os.WSTOPSIG(status)
         if not os.WIFSTOPPED(status) or event in (ptrace.EVENT_EXIT, ptrace.EVENT_EXEC):
-            events.put_back(tid, status)
+            stops.put_back(tid, status)
             raise ProcessLookupError
         if number == ptrace.SYSCALL_STOP:
             return

@@ -7,18 +7,17 @@ import os
 import signal
 from collections.abc import Mapping
 
-from ptcap.capture.software.thread import Thread
-from ptcap.capture.software.tracing.stop_queue import Events
+from ptcap.capture.software.thread import Child, Thread
+from ptcap.capture.software.tracing.notices import Notices
+from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.target import procfs, ptrace
 from ptcap.reader.problems import Problem
 
 
-class Births:
-    def __init__(
-        self, events: Events, threads: Mapping[int, Thread], problems: list[Problem]
-    ) -> None:
+class NewTasks:
+    def __init__(self, stops: StopQueue, threads: Mapping[int, Thread], notices: Notices) -> None:
         self.early: dict[int, int] = {}  # the status of each task whose parent has yet to report
-        self._events, self._threads, self._problems = events, threads, problems
+        self._stops, self._threads, self._notices = stops, threads, notices
 
     def unknown(self, tid: int, status: int) -> None:
         """A task that no parent has reported has stopped or ended."""
@@ -28,11 +27,11 @@ class Births:
             ptrace.detach(tid)
 
     def first_status(self, tid: int) -> int:
-        return self.early.pop(tid) if tid in self.early else self._events.wait_for(tid)
+        return self.early.pop(tid) if tid in self.early else self._stops.wait_for(tid)
 
     def release_orphans(self) -> None:
         """Let go of those whose parents were killed before they could report them."""
-        if any(thread.cloning for thread in self._threads.values()):
+        if any(thread.child is Child.EXPECTED for thread in self._threads.values()):
             return
         while self.early:
             tid, status = self.early.popitem()
@@ -42,4 +41,4 @@ class Births:
                     ptrace.detach(tid)
                     if is_process:
                         message = f"process {tid} ran untraced: its parent was killed in the fork"
-                        self._problems.append(Problem("missed-threads", message))
+                        self._notices.add(Problem("missed-threads", message))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from enum import IntEnum
 
 from ptcap.capture.target import procfs, ptrace
 
@@ -20,6 +21,19 @@ _NEEDED = (
     *((9, 0, 4096, prot, flags, 3) for prot in (3, 5) for flags in (0x01, 0x11)),
     *((3, 3), (28, 0, 4096, 10), (25,), (11,)),
 )
+
+# What it can do without: openat and mmap for a shared unit, and write, sendto and recvfrom for the
+# rest of a vector that it has interrupted.
+_WANTED = ((257, 2**64 - 100, 0, os.O_CLOEXEC), (9, 0, 4096, 5, 0x02, 3), (1, 3), (44, 3), (45, 3))
+
+
+class Allowance(IntEnum):
+    """Which of the tracer's system calls a filter allows."""
+
+    NOT_ENOUGH = 0
+    NEEDED = 1
+    ALL = 2
+
 
 _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     0x00: operator.add,
@@ -37,21 +51,29 @@ _TESTS: dict[int, Callable[[int, int], int]] = {
 }
 
 
-def permits(program: bytes) -> bool:
-    """Whether this array of struct sock_filter allows all that the translator needs."""
+def allowance_by(program: bytes) -> Allowance:
+    """What this array of struct sock_filter allows."""
     code = list(struct.iter_unpack("<HBBI", program))
-    return all(_verdict(code, *call) & 0xFFFF0000 in _ALLOWING for call in _NEEDED)
+
+    def allows(calls: Iterable[tuple[int, ...]]) -> bool:
+        return all(_verdict(code, *call) & 0xFFFF0000 in _ALLOWING for call in calls)
+
+    if not allows(_NEEDED):
+        return Allowance.NOT_ENOUGH
+    return Allowance.ALL if allows(_WANTED) else Allowance.NEEDED
 
 
-def permits_running(tid: int) -> bool:
+def allowance_of_running(tid: int) -> Allowance:
     """The same for the filters of a stopped thread. They are unreadable without CAP_SYS_ADMIN."""
     theirs, ours = procfs.status(tid), procfs.status(os.getpid())
     if all(theirs.get(key) == ours.get(key) for key in ("Seccomp", "Seccomp_filters")):
-        return True  # it shares our container's filter, if there is one
+        return Allowance.ALL  # it shares our container's filter, if there is one
+    if theirs["Seccomp"] == "1":
+        return Allowance.NOT_ENOUGH
     try:
-        return theirs["Seccomp"] != "1" and all(map(permits, ptrace.seccomp_filters(tid)))
+        return min(map(allowance_by, ptrace.seccomp_filters(tid)), default=Allowance.ALL)
     except OSError:
-        return theirs["Seccomp"] == "0"
+        return Allowance.ALL if theirs["Seccomp"] == "0" else Allowance.NOT_ENOUGH
 
 
 def _verdict(code: list[tuple[int, ...]], number: int, *arguments: int) -> int:

@@ -29,19 +29,20 @@ def is_fault(thread: Thread, number: int) -> bool:
 def deliver(thread: Thread, number: int) -> None:
     """Resume the thread with the signal. It stops again before it runs any instruction."""
     info, cache, now = ptrace.get_siginfo(thread.tid), thread.process.cache, time.monotonic()
-    if number in _NAMING_THE_INSTRUCTION and cache and info.address in cache.shared.span:
+    names_us = cache and any(info.address in span for span in cache.spans)
+    if number in _NAMING_THE_INSTRUCTION and names_us:
         info.address = thread.regs.rip
         ptrace.set_siginfo(thread.tid, info)
-    in_grace = now < thread.grace_ends
-    thread.streak = thread.streak + 1 if in_grace else 0
+    in_grace = now < thread.signals.grace_ends
+    thread.signals.streak = thread.signals.streak + 1 if in_grace else 0
     thread.log.interrupt()
     thread.store()
     if in_grace and thread.recorded and _can_wait(thread, info):
-        thread.alter_mask(block=1 << number - 1)  # so the kernel queues it again
-        thread.postponed = True
+        thread.signals.alter_mask(block=1 << number - 1)  # so the kernel queues it again
+        thread.signals.postponed = True
     else:
-        thread.restore_mask()
-        thread.grace_ends = now + GRACE
+        thread.signals.restore_mask()
+        thread.signals.grace_ends = now + GRACE
     ptrace.interrupt(thread.tid)
     ptrace.resume(thread.tid, number)
 
@@ -52,4 +53,4 @@ def _can_wait(thread: Thread, info: ptrace.Siginfo) -> bool:
     if info.code == _SI_TIMER or (info.code == _SI_KERNEL and info.signo in _INTERVAL_TIMERS):
         return True
     from_outside = info.code <= 0 and info.signo < 32 and info.signo != signal.SIGSTOP
-    return from_outside and thread.streak > _FLOOD
+    return from_outside and thread.signals.streak > _FLOOD

@@ -13,7 +13,7 @@ _CHILDREN = {signal.SIGCHLD}
 _PATIENCE = 0.1  # seconds
 
 
-class Events:
+class StopQueue:
     """A queue of (tid, wait status). SIGCHLD must be blocked."""
 
     def __init__(self) -> None:
@@ -44,6 +44,15 @@ class Events:
                 self._queue.append(event)
             elif not signal.sigtimedwait(_CHILDREN, _PATIENCE):
                 self._let_threads_exit()
+
+    def is_forgotten(self, tid: int) -> bool:
+        """Whether a thread is in a stop that has been taken from this queue already."""
+        try:
+            ptrace.get_registers(tid)
+        except ProcessLookupError:
+            return False
+        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT | ptrace.WALL
+        return not os.waitid(os.P_PID, tid, flags) and all(tid != other for other, _ in self._queue)
 
     def put_back(self, tid: int, status: int) -> None:
         self._queue.appendleft((tid, status))

@@ -11,45 +11,64 @@ import struct
 import time
 from typing import NamedTuple
 
-from ptcap.capture.software.thread import Syscall, Thread
-from ptcap.capture.software.tracing import seccomp
+from ptcap.capture.software.thread import InSyscall, Thread
+from ptcap.capture.software.tracing import blocking_calls, seccomp
+from ptcap.capture.software.tracing.seccomp import Allowance
+from ptcap.capture.target import procfs
 
 OPEN, MMAP, MPROTECT, MUNMAP, RT_SIGRETURN, MREMAP, MADVISE, SHMAT = 2, 9, 10, 11, 15, 25, 28, 30
 CLONE, FORK, VFORK, EXECVE, SHMDT, CREAT, PTRACE, PRCTL = 56, 57, 58, 59, 67, 85, 101, 157
 ARCH_PRCTL, REMAP_FILE_PAGES, OPENAT, SECCOMP, EXECVEAT = 158, 216, 257, 317, 322
-PKEY_MPROTECT, CLONE3, OPENAT2 = 329, 435, 437
+CLOSE, MEMFD_CREATE, PKEY_MPROTECT, CLONE3, OPENAT2 = 3, 319, 329, 435, 437
+CLONES = (CLONE, CLONE3, FORK, VFORK, None)
 
 CLONE_VM, CLONE_THREAD, _CLONE_UNTRACED = 0x100, 0x10000, 0x800000
+_LEAK_CHECKER = _CLONE_UNTRACED | CLONE_VM | 0x600  # it also shares the files and the file system
+_PTRACE_TRACEME, _PTRACE_ATTACHES = 0, (16, 0x4206)
 GRACE = 0.001  # seconds; see signals.py
 
 _KILLS = (62, 129, 200, 234, 297)  # kill, rt_sigqueueinfo, tkill, tgkill, rt_tgsigqueueinfo
 _OPENS = (OPEN, CREAT, OPENAT, OPENAT2)
 _ON_A_RANGE = (MPROTECT, PKEY_MPROTECT, MUNMAP, MREMAP, REMAP_FILE_PAGES, MADVISE)
-_WATCHED = {
-    *(*_KILLS, *_OPENS, *_ON_A_RANGE, MMAP, SHMAT, SHMDT, RT_SIGRETURN, PTRACE, SECCOMP),
+_ALWAYS_WATCHED = (
+    *(*_KILLS, OPEN, CREAT, OPENAT2, SHMAT, SHMDT, RT_SIGRETURN, PTRACE, SECCOMP),
     *(CLONE, CLONE3, FORK, VFORK, EXECVE, EXECVEAT, PRCTL, ARCH_PRCTL),
-}
+)
 _KNOWN = 470  # calls newer than this module are watched too
 _LEGACY_MEMORY_CALLS = (90, 91, 117, 125, 163, 192, 219, 380, 397, 398)
 _MAP_FIXED, _MREMAP_FIXED, _DISCARDING_ADVICE = 0x10, 2, (4, 8, 9, 24, 102)
+_SHM_EXEC = 0o100000
 _EVERYWHERE = (0, 1 << 64)
 
-# The translator looks up a call's row by its number, and the verdict in that by the low byte of
-# its third argument. 0 means that the call traps. openat does so only when it opens for writing.
-GATE_ROW_NUMBERS = bytes(2 if n == OPENAT else n not in _WATCHED for n in range(_KNOWN))
-GATE_ROWS = bytes(256) + b"\1" * 256 + bytes(not flags & os.O_ACCMODE for flags in range(256))
+# When each call traps, in the order of the GATE_ values of the translator's layout.h.
+_GATED = (
+    (),
+    _ALWAYS_WATCHED,
+    (OPENAT,),
+    (MMAP,),
+    (MPROTECT, PKEY_MPROTECT),
+    (MREMAP,),
+    (MUNMAP, MADVISE, REMAP_FILE_PAGES),
+    blocking_calls.WRITES,
+    blocking_calls.VECTORS,
+)
+_GATE_OF = {number: gate for gate, numbers in enumerate(_GATED) for number in numbers}
+GATES = bytes(_GATE_OF.get(number, 0) for number in range(_KNOWN))
+
+ON_HARDWARE, AS_ROOT = "record that part on a machine with Intel PT", "run ptcap with sudo"
 
 
 class Obstacle(NamedTuple):
-    """Why a process cannot be translated, or, if this is `final`, traced at all."""
+    """Why a process cannot be translated, or, with a `remedy`, traced at all."""
 
     reason: str
-    final: bool = False
+    remedy: str | None = None
+    tid: int = 0  # a thread of that process, unless it is the one that makes the call
 
 
 def clone_flags(thread: Thread) -> int:
     """The flags of the call by which the thread is making a task."""
-    number, arguments = thread.syscall or (None, ())
+    number, arguments = thread.state[:2] if isinstance(thread.state, InSyscall) else (None, ())
     if number == CLONE3:
         return int.from_bytes(thread.process.space.read(arguments[0], 8), "little")
     if number is None:  # the 32-bit ABI has vfork and clone as 190 and 120
@@ -57,27 +76,32 @@ def clone_flags(thread: Thread) -> int:
     return arguments[0] if number == CLONE else CLONE_VM if number == VFORK else 0
 
 
-def before(thread: Thread, call: Syscall) -> Obstacle | None:
+def before(thread: Thread, call: InSyscall) -> Obstacle | None:
     """Prepare for a call that the thread is entering."""
-    number, (first, second, third, *_) = call
+    number, (first, second, third, *_) = call.number, call.arguments
     cache = thread.process.cache
     for start, end in _ranges(call):
         thread.process.space.forget(start, end)
-        ours = (cache.shared.span, cache.areas.shared.span) if cache else ()
-        if any(start < span.stop and span.start < end for span in ours):
+        if cache and any(start < span.stop and span.start < end for span in cache.spans):
             return Obstacle("changes the memory where its translated code is")
-    thread.cloning = number in (CLONE, CLONE3, FORK, VFORK, None)
     if number in _KILLS:
-        thread.streak = 0
-    elif number == PTRACE or (number in (CLONE, CLONE3) and clone_flags(thread) & _CLONE_UNTRACED):
-        return Obstacle("is a debugger, and a process can have only one tracer", final=True)
+        thread.signals.streak = 0
+    elif number == PTRACE and first in (_PTRACE_TRACEME, *_PTRACE_ATTACHES):
+        reason = "is taken over by a debugger, and a process can have only one tracer"
+        return Obstacle(
+            reason, ON_HARDWARE, 0 if first == _PTRACE_TRACEME else _outer_id(thread, second)
+        )
+    elif number in (CLONE, CLONE3) and clone_flags(thread) & ~0xFF == _LEAK_CHECKER:
+        remedy = "set ASAN_OPTIONS=detect_leaks=0, or the same in LSAN_OPTIONS"
+        return Obstacle("starts LeakSanitizer, which has to be its only tracer", remedy)
+    elif number in (CLONE, CLONE3) and clone_flags(thread) & _CLONE_UNTRACED:
+        return Obstacle("starts a task that refuses to be traced", ON_HARDWARE)
     elif number in (EXECVE, EXECVEAT) and gains_privilege(_program(thread, call)):
-        return Obstacle("runs a set-id program, which tracing would deny its rights", final=True)
+        reason = "runs a set-id program, which tracing would deny its rights"
+        return Obstacle(reason, AS_ROOT)
     elif (number, first) in ((PRCTL, 22), (SECCOMP, 0), (SECCOMP, 1)):
         strict = second == 1 if number == PRCTL else (first, second) == (0, 0)
-        if strict or not _filter_permits(thread, third):
-            thread.sandboxed = True
-            return Obstacle("has a seccomp filter that would refuse the translator")
+        return confine(thread, Allowance.NOT_ENOUGH if strict else _allowance(thread, third))
     elif (number, first, second) in ((PRCTL, 26, 2), (PRCTL, 59, 1), (PRCTL, 59, 2)):
         thread.sandboxed = True
         return Obstacle("traps its own rdtsc or syscall instructions")
@@ -86,18 +110,22 @@ def before(thread: Thread, call: Syscall) -> Obstacle | None:
     return None
 
 
-def after(thread: Thread, call: Syscall) -> None:
+def after(thread: Thread, call: InSyscall) -> None:
     """Take in the effects of a call that has returned."""
-    number, (_, second, third, fourth, fifth, _) = call
+    number, (first, second, third, fourth, fifth, _) = call.number, call.arguments
     space, result = thread.process.space, thread.regs.rax
     if number == RT_SIGRETURN:
-        thread.grace_ends = time.monotonic() + GRACE
+        thread.signals.grace_ends = time.monotonic() + GRACE
     for start, end in _ranges(call):  # again, since other threads ran meanwhile
         space.forget(start, end)
     if result > 2**64 - 4096:
         return
     if number in (MMAP, MREMAP):
         space.forget(result, result + (second if number == MMAP else third))
+    if number == MREMAP or (number in (MMAP, MPROTECT, PKEY_MPROTECT) and third & mmap.PROT_EXEC):
+        # Before any thread can run there, so that none can change it unseen meanwhile.
+        start = result if number in (MMAP, MREMAP) else first
+        space.listener.found(start, start + (third if number == MREMAP else second))
     if number == MMAP and fourth & (mmap.MAP_SHARED | mmap.MAP_ANONYMOUS) == mmap.MAP_SHARED:
         _note_writable(thread, fifth, lasting=True)
     elif number in _OPENS:
@@ -106,8 +134,18 @@ def after(thread: Thread, call: Syscall) -> None:
         number is None and thread.regs.orig_rax in _LEGACY_MEMORY_CALLS
     ):
         space.forget(*_EVERYWHERE, only_shared=number is not None)
-    if number == MMAP and third & mmap.PROT_EXEC and not fourth & mmap.MAP_ANONYMOUS:
+    maps_code = number == MMAP and third & mmap.PROT_EXEC and not fourth & mmap.MAP_ANONYMOUS
+    if maps_code or (number == SHMAT and third & _SHM_EXEC):
         space.discover(thread.tid)
+
+
+def confine(thread: Thread, allowance: Allowance) -> Obstacle | None:
+    """Take in a seccomp filter of the thread's."""
+    thread.process.allows_all_calls &= allowance is Allowance.ALL
+    if allowance is not Allowance.NOT_ENOUGH:
+        return None
+    thread.sandboxed = True
+    return Obstacle("has a seccomp filter that may refuse the translator")
 
 
 def note_descriptors(thread: Thread) -> None:
@@ -131,9 +169,9 @@ def gains_privilege(path: str | bytes) -> bool:
     return False
 
 
-def _ranges(call: Syscall) -> list[tuple[int, int]]:
+def _ranges(call: InSyscall) -> list[tuple[int, int]]:
     """The addresses whose mappings the call may replace."""
-    number, (address, size, third, fourth, fifth, _) = call
+    number, (address, size, third, fourth, fifth, _) = call.number, call.arguments
     if number == MADVISE and third not in _DISCARDING_ADVICE:
         return []
     if number == MREMAP and fourth & _MREMAP_FIXED:
@@ -155,16 +193,34 @@ def _note_writable(thread: Thread, descriptor: int, *, lasting: bool) -> None:
             thread.process.space.written_through(os.stat(link).st_ino, lasting=lasting)
 
 
-def _filter_permits(thread: Thread, address: int) -> bool:
+def _allowance(thread: Thread, address: int) -> Allowance:
     read = thread.process.space.read
     if len(header := read(address, 16)) < 16:
-        return True  # the call will fail: libraries probe for seccomp this way
+        return Allowance.ALL  # the call will fail: libraries probe for seccomp this way
     length, program = struct.unpack("<H6xQ", header)
     code = read(program, 8 * length)
-    return len(code) < 8 * length or seccomp.permits(code)
+    return Allowance.ALL if len(code) < 8 * length else seccomp.allowance_by(code)
 
 
-def _program(thread: Thread, call: Syscall) -> bytes:
+def _outer_id(thread: Thread, tid: int) -> int:
+    """Our number for the thread that this one knows as `tid`, or -1 if there is none."""
+    with contextlib.suppress(OSError):
+        namespace = os.readlink(f"/proc/{thread.tid}/ns/pid")
+        if namespace == os.readlink("/proc/self/ns/pid"):
+            return tid & 0xFFFFFFFF or -1
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                for other in (
+                    procfs.threads(int(pid))
+                    if os.readlink(f"/proc/{pid}/ns/pid") == namespace
+                    else ()
+                ):
+                    if procfs.status(other).get("NSpid", "").split()[-1:] == [str(tid)]:
+                        return other
+    return -1
+
+
+def _program(thread: Thread, call: InSyscall) -> bytes:
     """The file that an exec names, as we can reach it."""
     directory, address = call.arguments[:2] if call.number == EXECVEAT else (-1, call.arguments[0])
     path = thread.process.space.read(address, 4096).partition(b"\0")[0]

@@ -7,8 +7,9 @@ from collections import Counter
 
 from ptcap.capture.software.code.address_space import Space, Watchlist
 from ptcap.capture.software.code.mapped_files import MappedFiles
+from ptcap.capture.software.output._native import births_in
 from ptcap.capture.software.output.files import Output
-from ptcap.capture.software.thread import Process, Thread
+from ptcap.capture.software.thread import InCache, Process, Thread
 from ptcap.capture.software.tracing.syscalls import CLONE_THREAD, CLONE_VM, note_descriptors
 from ptcap.capture.software.translator.engine import Translator
 from ptcap.capture.target import procfs
@@ -30,6 +31,18 @@ class Tasks:
     def is_running(self, pid: int) -> bool:
         return self._counts[pid] > 0
 
+    def births(self) -> set[int]:
+        """Those of all the generated code that can yet get into the encoder."""
+        births: set[int] = set()
+        for thread in self._threads.values():
+            births |= births_in(thread.log.unsent)
+            if isinstance(thread.state, InCache) and thread.area:
+                births |= births_in(thread.area.entries())
+        for process in {thread.process for thread in self._threads.values()}:
+            births |= process.space.births()
+            births |= process.cache.private.births() if process.cache else set()
+        return births
+
     def adopt(self, pid: int, tids: list[int], recorded: list[int], *, exec: bool) -> None:
         """Take on a process that exists already."""
         process = self._new_process(pid, tids[0])
@@ -43,7 +56,7 @@ class Tasks:
     def cloned(self, parent: Thread, tid: int, flags: int, *, recorded: bool) -> Thread:
         pid, process = parent.pid if flags & CLONE_THREAD else tid, parent.process
         if not flags & CLONE_VM:
-            process = Process(process.space.fork(pid))
+            process = Process(process.space.fork(pid), process)
             process.translating = parent.process.translating
         child = self._add(pid, tid, process, recorded=recorded)
         child.name, child.sandboxed = parent.name, parent.sandboxed
@@ -65,7 +78,9 @@ class Tasks:
                 self.remove(leader, exited=True)
         self._counts[pid] -= 1
         old.process.space.pids.discard(pid)
-        thread = self._add(pid, pid, self._new_process(pid, pid), recorded=old.recorded)
+        thread = self._add(
+            pid, pid, self._new_process(pid, pid, old.process), recorded=old.recorded
+        )
         thread.sandboxed, thread.process.translating = old.sandboxed, not old.sandboxed
         self._name(thread, exec=True)
         thread.process.space.discover(pid)
@@ -89,20 +104,20 @@ class Tasks:
             if exited:  # only now, since perf forgets a process's mappings with its leader
                 self._output.exited(pid, pid)
 
-    def _new_process(self, pid: int, tid: int) -> Process:
-        return Process(Space(pid, tid, self._output, self._files, self._watch))
+    def _new_process(self, pid: int, tid: int, former: Process | None = None) -> Process:
+        return Process(Space(pid, tid, self._output, self._files, self._watch), former)
 
     def _add(self, pid: int, tid: int, process: Process, *, recorded: bool) -> Thread:
         thread = self._threads[tid] = Thread(pid, tid, process, self._output, recorded=recorded)
         process.space.pids.add(pid)
-        process.threads += 1
+        process.threads.add(thread)
         self._counts[pid] += 1
         return thread
 
     def _leave(self, thread: Thread) -> None:
         del self._threads[thread.tid]
         self._counts[thread.pid] -= 1
-        thread.process.threads -= 1
+        thread.process.threads.remove(thread)
         if not thread.process.threads:
             self._translator.remove(thread.process)
             thread.process.space.close()

@@ -1,200 +1,156 @@
-"""One address space's translated blocks, and the links between them."""
+"""All the translated code of one process: its home, its private unit and its shared ones."""
 
 from __future__ import annotations
 
-import copy
+import contextlib
+import errno
 import mmap
-import struct
-from bisect import bisect_right
+import os
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from iced_x86 import Decoder, Instruction
-
-from ptcap.capture.software.code import instructions
-from ptcap.capture.software.code.address_space import LONGEST_INSTRUCTION, PAGE, Space, pages_within
-from ptcap.capture.software.output.log import Paths
-from ptcap.capture.software.tracing import syscalls
+from ptcap.capture.software.code.address_space import Listener, Region, Space
 from ptcap.capture.software.tracing.inject import Call
-from ptcap.capture.software.translator import _native, layout, templates
-from ptcap.capture.software.translator.shared_memory import LogAreas, Shared
+from ptcap.capture.software.tracing.syscalls import CLOSE, MADVISE, OPENAT
+from ptcap.capture.software.translator import _native, home, private_unit
+from ptcap.capture.software.translator.home import Home
+from ptcap.capture.software.translator.private_unit import PrivateUnit
+from ptcap.capture.software.translator.shared_memory import EXECUTABLE, Shared, map_at
+from ptcap.capture.software.translator.shared_unit import Read, SharedUnit
+from ptcap.capture.software.translator.unit import Unit
 
-_HEADROOM = 1 << 20
-
-# Translating a block that may never run costs a tenth of the trap that it may save.
-_BLOCKS_AT_A_TRAP, _BLOCKS_OF_A_CALLEE, _CALLEES = 64, 16, 8
-
-_PIECE = struct.Struct("<IBBHQQ")
-
-# The cache's memory, its end, its blocks, links, landings and pieces; new paths, and their base.
-Workspace = tuple[
-    mmap.mmap, int, dict[int, int], dict[int, int], dict[int, int], bytearray, bytearray, int
-]
-
-# A decoder, its code and the address of that; since when decoders know the code, or a function
-# that tells this for a block of some size; and, if the code can change, `may_store`.
-Source = tuple[
-    Decoder, bytes, int, int | Callable[[int], int], Callable[[Instruction], bool] | None
-]
-
-_native.configure(
-    [template.for_assembler() for template in templates.ALL],
-    instructions.TRANSLATOR_KINDS,
-    layout.TRAP,
-    layout.TABLE,
-)
+LARGEST_PRIVATE_UNIT = 256 << 20
+_BELOW_HOME, _ABOVE_HOME = 2 << 30, 8 << 30  # the units' room, and the areas'
+_AT_FDCWD = 2**64 - 100
+_NOWHERE = range(0)
+_NO_LANDING = (1 << 63).to_bytes(8, "little")  # as UNIT_NEGATED
 
 
-class Piece(NamedTuple):
-    """struct piece: what the code from `offset` to the next piece stands for."""
+@dataclass
+class Binding:
+    """A shared unit, mapped at `span`. It stays there once it has been let go of its `code`."""
 
-    offset: int
-    template: int  # an index in `templates.ALL`
-    branches: int
-    into_block: int
-    ip: int
-    born: int
+    unit: SharedUnit
+    read: Read
+    span: range
+    base: int = 0
+    code: range = _NOWHERE
 
 
-class CodeCache:
-    """Offsets are from `address`. Code is only ever added, until `clear`."""
+class CodeCache(Listener):
+    """`on_unbind` must get running threads out of a unit whose code has gone."""
 
-    def __init__(self, space: Space, paths: Paths, shared: Shared, areas: LogAreas) -> None:
-        self._paths = paths
-        self._attach(space, shared, areas)
-        self.clear()
+    def __init__(
+        self,
+        space: Space,
+        map_shared: Callable[[range, int], Shared],
+        address: int,
+        on_unbind: Callable[[], None],
+    ) -> None:
+        """`map_shared` takes the addresses, and how many of the bytes are code."""
+        self._floor = private = address - LARGEST_PRIVATE_UNIT
+        shared = map_shared(range(address, address + home.FIRST_SIZE), _native.HOME_DATA)
+        self.home = Home(shared, private)
+        size = private_unit.FIRST_SIZE
+        shared = map_shared(range(private, private + size), size)
+        self.private = PrivateUnit(space, shared, self.home.unit_header(0))
+        self.bindings: list[Binding] = []
+        self.changes = 0  # to the bindings
+        self.unshared: set[Region] = set()  # those that could be shared, but were not
+        self.wanted_landing = 0  # the target of the last indirect branch to have stopped
+        self._space, self._on_unbind = space, on_unbind
+        self.home.guard(address - _BELOW_HOME, address + _ABOVE_HOME)
+        for region in space.regions:
+            self.found(region.area.start, region.area.end)
+        space.listener = self
 
-    def fork(self, space: Space, shared: Shared, areas: LogAreas) -> CodeCache:
-        """A copy, for a child that has new memory at the same addresses."""
-        child = copy.copy(self)
-        child._attach(space, shared, areas)
-        shared.write(memoryview(self._memory)[: self._used])
-        for name in ("_blocks", "_links", "_landings", "_pieces", "_pages"):
-            setattr(child, name, getattr(self, name).copy())
-        child._checked = {page: blocks.copy() for page, blocks in self._checked.items()}
-        return child
-
-    def clear(self) -> None:
-        """Drop every translation. No thread may be in the cache."""
-        self._blocks: dict[int, int] = {}
-        self._links: dict[int, int] = {}  # the newest link to an address, which names the next
-        self._landings: dict[int, int] = {}
-        self._pieces = bytearray()
-        self._pages: set[int] = set()  # those with blocks that trust their code not to change
-        self._checked: dict[int, dict[int, bytes]] = {}  # the others' code, by page and address
-        self._used = layout.MISS
-        _native.start(self._workspace())
-        self._used = layout.BLOCKS
-        for offset, data in (
-            (layout.TRAP, templates.TRAP_ROUTINE.code),
-            (layout.OPEN_GATE, syscalls.GATE_ROW_NUMBERS),
-            (layout.OPEN_GATE + layout.GATE_ROWS, syscalls.GATE_ROWS),
-            (layout.TABLE, bytes(layout.BLOCKS - layout.TABLE)),
-        ):
-            self._memory[offset : offset + len(data)] = data
+    def inherit(self, parent: CodeCache, *, bindings: bool) -> None:
+        """Take over from a fork's parent, whose shared units the child has mapped as well."""
+        self.home.inherit_guards(parent.home)
+        self._floor = parent._floor
+        self.bindings = list(map(replace, parent.bindings)) if bindings else []
+        for index, binding in enumerate(self.bindings):
+            self.home.list_unit(index, binding.code, binding.span.start)
 
     @property
-    def cramped(self) -> bool:
-        return self._used + _HEADROOM > self.shared.size
+    def spans(self) -> list[range]:
+        """What it has mapped in the process."""
+        return [self.home.shared.span, self.private.shared.span, *(b.span for b in self.bindings)]
 
-    def grow(self, call: Call) -> None:
-        self.shared.double(call)
-        self._attach(self._space, self.shared, self.areas)
+    def close(self) -> None:
+        self._space.listener = Listener()
+        self.home.shared.close()
+        self.private.shared.close()
 
-    def entry(self, ip: int, tid: int) -> int | None:
-        """The address of the translation of `ip`, or None if that instruction must be stepped."""
-        if ip not in self._blocks:
-            for callee in self._translate(ip, tid, _BLOCKS_AT_A_TRAP)[:_CALLEES]:
-                if callee not in self._space.triggers and self._space.is_stable(callee):
-                    self._translate(callee, None, _BLOCKS_OF_A_CALLEE)
-        offset = self._blocks.get(ip)
-        return offset and self.address + offset
+    def found(self, start: int, end: int) -> None:
+        self.home.guard(start, end)
 
-    def add_landing(self, ip: int) -> None:
-        self._used = _native.add_landing(self._workspace(), ip)
+    def changed(self, start: int, end: int, page: bytes | None) -> None:
+        self.private.invalidate(start, end, page)
+        self.unshared = {r for r in self.unshared if r.area.end <= start or end <= r.area.start}
+        for binding in self.bindings:
+            if start < binding.code.stop and binding.code.start < end:
+                self.unbind(binding)
 
-    def invalidate(self, start: int, end: int, page: bytes | None) -> None:
-        """Retire the blocks in a range: all, or those that differ from a new version of a page."""
-        for address in pages_within(self._pages, start, end):
-            self._pages.remove(address)
-            for ip in self._blocks.keys() & range(address - LONGEST_INSTRUCTION, address + PAGE):
-                self.retire(ip)
-        for address in pages_within(self._checked, start, end):
-            checked = self._checked[address]
-            for ip, code in list(checked.items()):
-                first = max(ip, address)
-                ours = code[first - ip : address + PAGE - ip]
-                if not (page and page.startswith(ours, first - address)):
-                    del checked[ip]
-                    self.retire(ip)
+    def binding_for(self, ip: int) -> Binding | None:
+        for binding in self.bindings:
+            if ip in binding.code:
+                return binding
+        return None
 
-    def retire(self, ip: int) -> None:
-        """Let no thread enter a block again. Those inside it leave as usual."""
-        link = self._blocks.pop(ip, 0) and self._links.get(ip)
-        while link:
-            self._memory[link] = templates.UNLINKED
-            link = self._read32(link + templates.NEXT_LINK)
+    def unit_at(self, address: int) -> tuple[Unit, int, int]:
+        """The unit that holds an address of the cache, the offset in it, and its base."""
+        for binding in self.bindings:
+            if address in binding.span:
+                return binding.unit, address - binding.span.start, binding.base
+        return self.private, (address - self.private.shared.address) % 2**32, 0
 
-    def piece_at(self, offset: int) -> Piece:
-        with memoryview(self._pieces) as pieces:
-            index = bisect_right(pieces.cast("I")[:: _PIECE.size // 4], offset) - 1
-        return Piece._make(_PIECE.unpack_from(self._pieces, index * _PIECE.size))
-
-    def path_of(self, piece: Piece) -> int:
-        return self._read32(piece.offset + templates.ALL[piece.template].offsets["path"])
-
-    def dispatch_of(self, path: int) -> Piece:
-        """The piece that logs an indirect path. This is slow."""
-        at = layout.BLOCKS
-        while (at := self._memory.find(templates.u32(path), at + 1, self._used)) >= 0:
-            piece = self.piece_at(at)
-            if templates.ALL[piece.template] is templates.DISPATCH and self.path_of(piece) == path:
-                return piece
-        raise ValueError("the program overwrote its log of branches")
-
-    def _attach(self, space: Space, shared: Shared, areas: LogAreas) -> None:
-        self._space, self.shared, self.areas, self.address = space, shared, areas, shared.address
-        self._memory = shared.view()
-        space.on_change = self.invalidate
-
-    def _workspace(self) -> Workspace:
-        tables = (self._blocks, self._links, self._landings, self._pieces)
-        return (self._memory, self._used, *tables, self._paths.new, self._paths.first_new)
-
-    def _translate(self, ip: int, tid: int | None, budget: int) -> list[int]:
-        """A block stays within its page, unless it starts in the last few bytes."""
-        space, address = self._space, ip & -PAGE
-        if not (page := space.page(address, tid)):
-            return []
-        pages, code = [page], page.data
-        if ip + LONGEST_INSTRUCTION > address + PAGE and (
-            second := space.page(address + PAGE, tid)
+    def map_unit(
+        self, call: Call, tid: int, unit: SharedUnit, read: Read, *, forks: bool
+    ) -> Binding:
+        """Have the process map a unit, which its `forks` may keep. Raises OSError if it cannot."""
+        span = range(self._floor - unit.size, self._floor)
+        if (
+            span.start < self.home.address - _BELOW_HOME
+            or len(self.bindings) == _native.MOST_BINDINGS
         ):
-            pages, code = [page, second], code + second.data[:LONGEST_INSTRUCTION]
-        if (index := bisect_right(space.boundaries, ip)) < len(space.boundaries):
-            code = code[: space.boundaries[index] - address]
-        volatile = page.volatile or pages[-1].volatile
+            raise OSError(errno.ENOMEM, "it has too much code")
+        path = f"/proc/{os.getpid()}/fd/{unit.descriptor}"
+        if not os.path.samestat(os.stat(f"/proc/{tid}/root{path}"), os.fstat(unit.descriptor)):
+            raise FileNotFoundError(errno.ENOENT, "it has another /proc")
+        flags = os.O_RDONLY | os.O_CLOEXEC
+        theirs = call(OPENAT, _AT_FDCWD, self.home.scratch(path.encode()), flags)
+        try:
+            self._floor = span.start
+            map_at(call, span, EXECUTABLE, mmap.MAP_PRIVATE, theirs)
+            if not forks:
+                call(MADVISE, span.start, len(span), mmap.MADV_DONTFORK)
+        finally:
+            call(CLOSE, theirs)
+        self.bindings.append(binding := Binding(unit, read, span))
+        self.home.list_unit(len(self.bindings) - 1, _NOWHERE, span.start)
+        self.changes += 1
+        return binding
 
-        def publish(size: int) -> int:
-            born = space.publish_span(pages, ip, size)
-            for touched in {address, (ip + size - 1) & -PAGE}:
-                if volatile:
-                    self._checked.setdefault(touched, {})[ip] = code[ip - address :][:size]
-                else:
-                    self._pages.add(touched)
-            return born
+    def bind(self, binding: Binding, code: range) -> None:
+        """Let threads run this code in that unit. Its header becomes the process's own page."""
+        base = code.start - binding.unit.shape.fixed_at
+        self._space.write(binding.span.start, self.home.unit_header(base))
+        binding.base, binding.code = base, code
+        self._list(binding)
 
-        if volatile or len(pages) > 1 or space.boundaries:
-            born: int | Callable[[int], int] = publish
-            budget = 1
-        else:
-            born = page.born
-            self._pages.add(address)
-        may_store = instructions.may_store if volatile else None
-        source = (Decoder(64, code), code, address, born, may_store)
-        beyond: list[int] = []
-        self._used = _native.translate(self._workspace(), source, ip, budget, beyond)
-        return beyond
+    def unbind(self, binding: Binding) -> None:
+        binding.code = _NOWHERE
+        self._list(binding)
+        with contextlib.suppress(OSError):  # the process may be gone
+            self._space.write(binding.span.start + _native.UNIT_NEGATED, _NO_LANDING)
+        self._on_unbind()
 
-    def _read32(self, offset: int) -> int:
-        return int.from_bytes(self._memory[offset : offset + 4], "little")
+    def clear_private_unit(self) -> None:
+        """No thread may be in the cache."""
+        self.home.forget_landings()
+        self.private.clear()
+
+    def _list(self, binding: Binding) -> None:
+        self.home.list_unit(self.bindings.index(binding), binding.code, binding.span.start)
+        self.changes += 1

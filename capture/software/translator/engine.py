@@ -3,104 +3,174 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
+import resource
 from collections.abc import Callable
+from functools import partial
 
-from ptcap.capture.software.output.log import Paths
-from ptcap.capture.software.thread import Process, Thread
+from ptcap.capture.software.code.address_space import Region
+from ptcap.capture.software.thread import InCache, Process, Thread
 from ptcap.capture.software.tracing.inject import injection
-from ptcap.capture.software.tracing.stop_queue import Events
-from ptcap.capture.software.translator import layout
+from ptcap.capture.software.tracing.stop_queue import StopQueue
+from ptcap.capture.software.tracing.syscalls import MUNMAP
+from ptcap.capture.software.translator import code_cache
+from ptcap.capture.software.translator._native import SLOT_IN_KERNEL
 from ptcap.capture.software.translator.code_cache import CodeCache
+from ptcap.capture.software.translator.library import Library, can_be_shared
 from ptcap.capture.software.translator.recovery import take_entries
-from ptcap.capture.software.translator.shared_memory import LogAreas, Shared
+from ptcap.capture.software.translator.shared_memory import Shared
 from ptcap.capture.target import ptrace
 
 # Far below where the kernel maps things, so that the program's addresses stay as they would be,
 # and there is room to grow. The sanitizers count it as the application's memory.
-_CODE = range(0x7E80_0000_0000, 0x7E80_0000_0000 + (4 << 20))
-_AREAS = range(0x7E81_0000_0000, 0x7E81_0000_0000 + 4 * layout.AREA_SIZE)
-LARGEST_CACHE = 256 << 20
+_HOMES = range(0x7E80_8000_0000, 0x7EA0_0000_0000, 16 << 30)
+
+# Shared units reserve addresses for all that they might hold. Under a lower limit there are none.
+_AMPLE_ADDRESS_SPACE = 4 << 30
 
 
 class Translator:
     """Its methods raise OSError where the process cannot be given the memory."""
 
     def __init__(
-        self, events: Events, paths: Paths, hold: Callable[[Callable[[], None]], None]
+        self,
+        stops: StopQueue,
+        library: Library,
+        hold: Callable[[Callable[[], None], set[int]], None],
+        *,
+        follows_forks: bool,
     ) -> None:
-        """`hold` runs a function once all threads have stopped."""
-        self._events = events
-        self._paths = paths
-        self._hold = hold
+        """`hold` runs a function once all threads of some processes have stopped."""
+        self._stops, self._library, self._hold = stops, library, hold
+        self._follows_forks = follows_forks
 
     def make_room(self, thread: Thread) -> bool:
         """See to it that the thread can enter. If that took any work, it must go round again."""
-        process, cache = thread.process, thread.process.cache
+        cache = thread.process.cache
         if cache is None:
-            memory = self._map(thread, _CODE, _AREAS, replace=False)
-            process.cache = CodeCache(process.space, self._paths, *memory)
-        elif cache.cramped and cache.shared.size >= LARGEST_CACHE:
-            self._hold(cache.clear)
-        elif cache.cramped:
-            with injection(thread, self._events) as call:
-                cache.grow(call)
-        elif thread.area is None and cache.areas.scarce:
-            with injection(thread, self._events) as call:
-                cache.areas.shared.double(call)
-            cache.areas.add_new()
-        else:
+            self._create_cache(thread, _HOMES)
+        elif thread.area is None and cache.home.areas.scarce:
+            with injection(thread, self._stops) as call:
+                cache.home.areas.double(call)
+        elif binding := cache.binding_for(thread.regs.rip):
+            if not binding.unit.full:
+                return False
+            cache.unbind(binding)
+        elif self._bind(thread, cache):
+            pass
+        elif not cache.private.cramped:
             return False
+        elif cache.private.shared.size >= code_cache.LARGEST_PRIVATE_UNIT:
+            self._hold(cache.clear_private_unit, set(thread.process.space.pids))
+        else:
+            with injection(thread, self._stops) as call:
+                cache.private.grow(call)
         return True
 
     def enter(self, thread: Thread) -> bool:
         """Resume the thread in the cache, unless its next instruction has to be stepped."""
         cache, regs = thread.process.cache, thread.regs
         assert cache
-        address = cache.entry(regs.rip, thread.tid)
-        if address is None or regs.rip in thread.process.space.triggers:
+        ip = regs.rip
+        if binding := cache.binding_for(ip):
+            start = binding.span.start
+            offset = binding.unit.entry(ip - binding.base, binding.read, ip == cache.wanted_landing)
+        else:
+            start = cache.private.shared.address
+            offset = cache.private.entry(ip, thread.tid, ip == cache.wanted_landing)
+        if not offset or ip in thread.process.space.triggers:
             return False
-        if not thread.postponed:
-            thread.restore_mask()
-        area = thread.area = thread.area or cache.areas.take()
-        area.prepare(cache.address + (layout.CLOSED_GATE if thread.postponed else layout.OPEN_GATE))
-        thread.gs_base, regs.gs_base, regs.rip = regs.gs_base, area.address, address
+        postponed = thread.signals.postponed
+        if not postponed:
+            thread.signals.restore_mask()
+        area = thread.area = thread.area or cache.home.areas.take()
+        area.prepare(gates_closed=postponed)
+        thread.state = InCache(ip, regs.gs_base, [])
+        regs.gs_base, regs.rip, thread.changed = area.address, start + offset, False
         ptrace.set_registers(thread.tid, regs)
-        thread.in_cache, thread.changed = True, False
         ptrace.resume(thread.tid)
         return True
 
-    def inherit(self, child: Thread, parent: Process) -> None:
-        """Give a forked child a copy of its parent's cache, at the same addresses."""
-        if cache := parent.cache:
-            memory = self._map(child, cache.shared.span, cache.areas.shared.span, replace=True)
-            child.process.cache = cache.fork(child.process.space, *memory)
+    def inherit(self, child: Thread, parent: Process, changes: int) -> None:
+        """Give a forked child a cache like its parent's, which had so many `changes` before."""
+        if parent.cache:
+            cache = self._create_cache(child, range(parent.cache.home.address, 2**64, 2**64))
+            cache.inherit(parent.cache, bindings=changes == parent.cache.changes)
 
     def leave(self, thread: Thread) -> None:
         """The thread has no more use for its area. If it died unseen, its entries are saved."""
-        if thread.area and thread.in_cache:
-            take_entries(thread, thread.area.entries())
+        if thread.area and isinstance(thread.state, InCache):
+            take_entries(thread, thread.state, thread.area.entries())
+            thread.state = None
         if thread.area and thread.process.cache:
-            thread.process.cache.areas.release(thread.area)()
-        thread.area, thread.in_cache = None, False
+            thread.process.cache.home.areas.release(thread.area)()
+        thread.area = None
 
     def remove(self, process: Process, thread: Thread | None = None) -> None:
         """Give up the cache, which no thread is in. With a stopped `thread`, unmap it too."""
         if cache := process.cache:
-            process.cache, process.space.on_change = None, lambda *_: None
-            for shared in (cache.shared, cache.areas.shared):
-                if thread:
-                    with contextlib.suppress(OSError), injection(thread, self._events) as call:
-                        shared.unmap(call)
-                shared.close()
+            process.cache = None
+            cache.close()
+            if thread:
+                with contextlib.suppress(OSError), injection(thread, self._stops) as call:
+                    for span in cache.spans:
+                        call(MUNMAP, span.start, len(span))
 
-    def _map(
-        self, thread: Thread, code: range, areas: range, *, replace: bool
-    ) -> tuple[Shared, LogAreas]:
-        no_name = thread.process.space.find(b"\0")
-        executable, writable = mmap.PROT_READ | mmap.PROT_EXEC, mmap.PROT_READ | mmap.PROT_WRITE
-        with injection(thread, self._events) as call:
-            return (
-                Shared(call, thread.tid, no_name, code, executable, replace=replace),
-                LogAreas(Shared(call, thread.tid, no_name, areas, writable, replace=replace)),
-            )
+    def _create_cache(self, thread: Thread, addresses: range) -> CodeCache:
+        process = thread.process
+        no_name, evict = process.space.find(b"\0"), partial(_evict, process.threads)
+        with injection(thread, self._stops) as call:
+            map_shared = partial(Shared, call, thread.tid, no_name)
+            for address in addresses[:-1]:
+                with contextlib.suppress(FileExistsError):
+                    process.cache = CodeCache(process.space, map_shared, address, evict)
+                    return process.cache
+            process.cache = CodeCache(process.space, map_shared, addresses[-1], evict)
+            return process.cache
+
+    def _bind(self, thread: Thread, cache: CodeCache) -> bool:
+        """Run the code that the thread has come to in a shared unit, if it can be."""
+        process = thread.process
+        region = process.space.region(thread.regs.rip, thread.tid)
+        if not region or not can_be_shared(region) or region in cache.unshared:
+            return False
+        cache.unshared.add(region)
+        if not _may_share(thread, region):
+            return False
+        try:
+            unit, read = self._library.unit_for(process.space, region)
+            binding = next((binding for binding in cache.bindings if binding.unit is unit), None)
+            if binding and binding.code:  # the process has mapped the same code twice
+                return False
+            if not binding:
+                with injection(thread, self._stops) as call:
+                    binding = cache.map_unit(
+                        call, thread.tid, unit, read, forks=self._follows_forks
+                    )
+            for other in process.threads:
+                other.note_birth(region.born)
+            cache.bind(binding, range(region.area.start, region.area.end))
+        except ProcessLookupError:
+            raise
+        except OSError:
+            pass  # the private unit takes it
+        return True
+
+
+def _may_share(thread: Thread, region: Region) -> bool:
+    try:
+        limit, _ = resource.prlimit(thread.pid, resource.RLIMIT_AS)
+    except PermissionError:
+        return False
+    return (
+        thread.process.allows_all_calls
+        and not 0 <= limit < _AMPLE_ADDRESS_SPACE
+        and thread.process.space.is_pristine(region, thread.tid)
+    )
+
+
+def _evict(threads: set[Thread]) -> None:
+    """Stop the threads that may be running in a unit. Those in the kernel need not be disturbed."""
+    for thread in threads:
+        area = thread.area
+        if area and isinstance(thread.state, InCache) and not area.slots[SLOT_IN_KERNEL // 8]:
+            thread.nudge()

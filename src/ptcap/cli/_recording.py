@@ -46,6 +46,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--filter": {"metavar": "CODE", "multiple": True, "help": "Only a function, file or range."},
     "--sample": {"metavar": "EVENT", "help": "Keep a little trace with each sample of an event."},
     "--perf": {"metavar": "PATH", "type": _PATH, "help": "The perf program to use."},
+    "--lean": {"is_flag": True, "help": "Store the trace once, with no perf.data."},
+    "--no-cache": {"is_flag": True, "help": "Neither read nor write the translation cache."},
     "--ready-file": {"metavar": "PATH", "type": _PATH, "help": "Write a line here once live."},
     "--dry-run": {"is_flag": True, "help": "Print the perf command, and record nothing."},
     "--json as_json": {"is_flag": True, "help": "Give the summary as JSON."},

@@ -9,14 +9,15 @@ from ptcap.capture.caller import client
 from tests.judges import libipt, perf
 from tests.support import ROOT, build, tool
 
+DEFAULTS = {"backend": "software", "stdout": subprocess.PIPE, "timeout": 200}
+
 
 def behaviour(source, *flags):
     return build(f"behaviour/{source}", *flags)
 
 
 def record(argv, **options):
-    options = {"backend": "software", "stdout": subprocess.PIPE, "timeout": 200, **options}
-    return ptcap.run(argv, **options)
+    return ptcap.run(argv, **DEFAULTS | options)
 
 
 def record_as_native(argv, *, problems=(), **options):

@@ -4,8 +4,7 @@ import os
 import random
 import types
 
-from ptcap.capture.software.translator import engine
-from ptcap.capture.software.translator.templates import Template
+from ptcap.capture.software.translator import engine, recovery
 from ptcap.capture.target import ptrace
 
 SCHED_YIELD = 24
@@ -27,13 +26,14 @@ def resume_briefly(tid):
 
 
 def install(report):
-    """`report` gets a line for each stop, which names its place within a template."""
-    mark = Template.mark
+    """`report` gets a line for each stop, which names its mark and the code just there."""
+    locate = recovery._locate
 
-    def reporting_mark(template, offset):
+    def reporting_locate(cache, address):
+        point, base = locate(cache, address)
         with open(report, "a") as file:
-            print(f"{id(template)}+{offset}", file=file)
-        return mark(template, offset)
+            print(*point[:3], cache._space.read(address, 3).hex(), sep="+", file=file)
+        return point, base
 
-    Template.mark = reporting_mark
+    recovery._locate = reporting_locate
     engine.ptrace = types.SimpleNamespace(set_registers=ptrace.set_registers, resume=resume_briefly)

@@ -116,8 +116,8 @@ def test_the_trace_ends_at_a_crash(case, number):
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        ("debugs_its_child", "is a debugger"),
-        ("attaches_to_its_child", "is a debugger"),
+        ("debugs_its_child", "is taken over by a debugger"),
+        ("attaches_to_its_child", "is taken over by a debugger"),
         ("enters_32_bit_mode", "runs 32-bit code"),
     ],
 )

@@ -97,12 +97,14 @@ def test_a_thread_can_stop_at_any_instruction_of_the_cache(tmp_path, monkeypatch
     assert len(set(report.read_text().split())) > 10
 
 
-def test_a_full_cache_is_cleared(monkeypatch):
+def test_a_full_private_unit_is_cleared(monkeypatch):
     argv = [behaviour("tasks.c"), "cancellation"]
     patch_supervisor(
         monkeypatch,
-        "from ptcap.capture.software.translator import code_cache as cache, engine; "
-        "engine.LARGEST_CACHE = 0; cache._HEADROOM = len(engine._CODE) - 0x70000",
+        "from ptcap.capture.software.translator import code_cache, engine, private_unit; "
+        "engine.can_be_shared = lambda _: False; "
+        "code_cache.LARGEST_PRIVATE_UNIT = private_unit.FIRST_SIZE; "
+        "private_unit._HEADROOM = 700_000",
     )
     assert len(flows(record_as_native(argv))) == 2
 

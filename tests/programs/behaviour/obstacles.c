@@ -68,7 +68,7 @@ static void harsh_sandbox(void)
 static void takes_the_caches_addresses(void)
 {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
-    char *memory = mmap((void *)0x7e8000000000, 1 << 20, PROT_READ | PROT_WRITE, flags, -1, 0);
+    char *memory = mmap((void *)0x7e8080000000, 1 << 20, PROT_READ | PROT_WRITE, flags, -1, 0);
 
     CHECK(memory != MAP_FAILED);
     churn(1, 20);

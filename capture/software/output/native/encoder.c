@@ -1,88 +1,112 @@
 /* Packet formats: Intel SDM volume 3, "Trace Packets and Data Types". */
 #include "encoder.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum { TIP_PGD = 0x01, TIP = 0x0d, TIP_PGE = 0x11, TSC = 0x19, FUP = 0x1d };
-enum { IP_UPDATE_16 = 1, IP_UPDATE_32 = 2, IP_SEXT_48 = 3, IP_FULL = 6 };
+enum { IP_FULL = 6 }; /* the forms 1 to 3 hold the low 2, 4 and 6 bytes */
 
 #define MODE_EXEC_64 0x0199
 #define PSB_HALF 0x8202820282028202
 #define PSBEND 0x2302
 
-#define TNT_BATCH 42      /* outcomes gathered before any is written: seven full packets */
-#define MOST_PER_PATH 256 /* bytes of packets */
+#define TNT_BATCH 42       /* outcomes gathered before any is written: seven full packets */
+#define MOST_PER_ENTRY 256 /* bytes of packets */
+
+#define HOT static inline __attribute__((always_inline))
+
+HOT uint32_t get32(const uint8_t *at)
+{
+    uint32_t value;
+
+    memcpy(&value, at, sizeof value);
+    return value;
+}
+
+HOT uint64_t get64(const uint8_t *at)
+{
+    uint64_t value;
+
+    memcpy(&value, at, sizeof value);
+    return value;
+}
 
 /* Writes the low `size` bytes of `value`. There is always room for all eight. */
-static void put(struct encoder *e, struct job *job, uint64_t value, unsigned size)
+HOT void put(struct state *s, uint64_t value, unsigned size)
 {
-    memcpy(job->packets + job->size, &value, sizeof value);
-    job->size += size;
-    e->until_psb -= size;
+    memcpy(s->out, &value, sizeof value);
+    s->out += size;
 }
 
-/* Writes short TNT packets, six outcomes each, and unless `all` keeps the remainder back. */
-static void put_tnt(struct encoder *e, struct job *job, bool all)
+/* Writes a short TNT packet if there are six outcomes for it. A branch here would mispredict. */
+HOT void put_full_tnt(struct state *s)
 {
-    uint8_t *start = job->packets + job->size, *at = start;
-    uint64_t tnt = e->tnt;
-    unsigned count = e->tnt_count;
+    bool full = s->tnt_count >= 6;
 
-    for (; count >= 6; count -= 6)
-        *at++ = 0x80 | (tnt >> (count - 6) & 0x3f) << 1;
-    if (all && count) {
-        *at++ = (1u << count | (tnt & ((1u << count) - 1))) << 1;
-        count = 0;
+    s->tnt_count -= 6 * full;
+    *s->out = 0x80 | (s->tnt >> s->tnt_count & 0x3f) << 1;
+    s->out += full;
+}
+
+HOT void put_tnt(struct state *s)
+{
+    do
+        put_full_tnt(s);
+    while (s->tnt_count >= 6);
+    unsigned stop = 1u << s->tnt_count;
+
+    *s->out = (stop | (s->tnt & (stop - 1))) << 1;
+    s->out += s->tnt_count != 0;
+    s->tnt_count = 0;
+}
+
+HOT void put_ip(struct state *s, unsigned opcode)
+{
+    uint64_t changed = s->has_last_ip ? s->ip ^ s->last_ip : UINT64_MAX;
+    unsigned form = 1 + (changed >> 16 != 0) + (changed >> 32 != 0);
+
+    put_tnt(s);
+    if (form == 3 && (uint64_t)((int64_t)(s->ip << 16) >> 16) != s->ip) {
+        put(s, IP_FULL << 5 | opcode, 1);
+        put(s, s->ip, 8);
+    } else {
+        put(s, s->ip << 8 | form << 5 | opcode, 1 + 2 * form);
     }
-    e->tnt_count = count;
-    job->size += at - start;
-    e->until_psb -= at - start;
+    s->last_ip = s->ip;
+    s->has_last_ip = true;
 }
 
-static void put_ip(struct encoder *e, struct job *job, unsigned opcode, uint64_t ip)
+static void put_time(struct encoder *e)
 {
-    static const uint8_t sizes[] = {
-        [IP_UPDATE_16] = 2,
-        [IP_UPDATE_32] = 4,
-        [IP_SEXT_48] = 6,
-        [IP_FULL] = 8,
-    };
-    uint64_t changed = e->has_last_ip ? ip ^ e->last_ip : UINT64_MAX;
-    bool fits_48 = (uint64_t)((int64_t)(ip << 16) >> 16) == ip;
-    unsigned form = !(changed >> 16)   ? IP_UPDATE_16
-                    : !(changed >> 32) ? IP_UPDATE_32
-                    : fits_48          ? IP_SEXT_48
-                                       : IP_FULL;
-
-    put_tnt(e, job, true);
-    put(e, job, form << 5 | opcode, 1);
-    put(e, job, ip, sizes[form]);
-    e->last_ip = ip;
-    e->has_last_ip = true;
-}
-
-static void put_time(struct encoder *e, struct job *job)
-{
-    put_tnt(e, job, true);
+    put_tnt(&e->state);
     if (e->timed)
-        put(e, job, e->time << 8 | TSC, 8);
+        put(&e->state, e->time << 8 | TSC, 8);
 }
 
-static void put_psb(struct encoder *e, struct job *job)
+/* The place in the thread's stream of the next packet. */
+static uint64_t position(const struct encoder *e, const struct job *job)
 {
-    put_tnt(e, job, true);
-    e->until_psb = PSB_PERIOD;
-    e->has_last_ip = false; /* perf would expand a short address against the one before the PSB */
-    e->return_count = 0;
+    return e->written + (e->state.out - job->packets);
+}
+
+static void put_psb_if_due(struct encoder *e, const struct job *job)
+{
+    struct state *s = &e->state;
+
+    if (position(e, job) < e->next_psb)
+        return;
+    put_tnt(s);
+    e->next_psb = position(e, job) + PSB_PERIOD;
+    s->has_last_ip = false; /* perf would expand a short address against the one before the PSB */
+    s->return_count = 0;
     e->time++; /* readers take two PSBs of one time for an overlap of snapshots */
-    put(e, job, PSB_HALF, 8);
-    put(e, job, PSB_HALF, 8);
-    put_time(e, job);
-    put(e, job, MODE_EXEC_64, 2);
-    if (e->enabled)
-        put_ip(e, job, FUP, e->ip);
-    put(e, job, PSBEND, 2);
+    put(s, PSB_HALF, 8);
+    put(s, PSB_HALF, 8);
+    put_time(e);
+    put(s, MODE_EXEC_64, 2);
+    if (s->enabled)
+        put_ip(s, FUP);
+    put(s, PSBEND, 2);
 }
 
 static void advance_time(struct encoder *e, uint64_t time)
@@ -94,196 +118,198 @@ static void advance_time(struct encoder *e, uint64_t time)
 static bool wanted(const struct encoder *e, const struct job *job)
 {
     for (size_t i = 0; e->filtered && i < job->range_count; i++)
-        if (job->ranges[i].start <= e->ip && e->ip < job->ranges[i].end)
+        if (job->ranges[i].start <= e->state.ip && e->state.ip < job->ranges[i].end)
             return true;
     return !e->filtered;
 }
 
-static void enable(struct encoder *e, struct job *job)
+static void enable(struct encoder *e, const struct job *job)
 {
-    if (e->enabled || !wanted(e, job))
+    if (e->state.enabled || !e->state.running || !wanted(e, job))
         return;
-    if (e->until_psb <= 0)
-        put_psb(e, job);
-    put_time(e, job);
-    put_ip(e, job, TIP_PGE, e->ip);
-    e->enabled = true;
+    put_psb_if_due(e, job);
+    put_time(e);
+    put_ip(&e->state, TIP_PGE);
+    e->state.enabled = true;
 }
 
-/* The thread enters the kernel: by its own instruction, or `async`, before the one at e->ip. */
-static void disable(struct encoder *e, struct job *job, bool async)
+/* The thread enters the kernel: by its own instruction, or `async`, before the one at its ip. */
+static void disable(struct state *s, bool async)
 {
-    if (!e->enabled)
-        return;
     if (async)
-        put_ip(e, job, FUP, e->ip);
-    put_tnt(e, job, true);
-    put(e, job, TIP_PGD, 1);
-    e->enabled = false;
+        put_ip(s, FUP);
+    put_tnt(s);
+    put(s, TIP_PGD, 1);
+    s->enabled = false;
 }
 
-static void add_outcomes(struct encoder *e, unsigned count, unsigned last)
+HOT void add_outcomes(struct state *s, unsigned count, unsigned last)
 {
-    e->tnt = e->tnt << count | last;
-    e->tnt_count += count;
+    s->tnt = s->tnt << count | last;
+    s->tnt_count += count;
 }
 
-static void push_return(struct encoder *e, uint64_t address)
+HOT void push_return(struct encoder *e, struct state *s, uint64_t address)
 {
-    e->returns[++e->return_top % RETURN_DEPTH] = address;
-    e->return_count += e->return_count < RETURN_DEPTH;
+    e->returns[++s->return_top % RETURN_DEPTH] = address;
+    s->return_count += s->return_count < RETURN_DEPTH;
 }
 
 /* Whether the return goes where decoders expect. If not, nothing on their stack is trusted. */
-static bool pop_return(struct encoder *e)
+HOT bool pop_return(const struct encoder *e, struct state *s)
 {
-    if (!e->compress_returns || !e->return_count ||
-        e->returns[e->return_top-- % RETURN_DEPTH] != e->ip) {
-        e->return_count = 0;
+    if (!e->compress_returns || !s->return_count ||
+        e->returns[s->return_top-- % RETURN_DEPTH] != s->ip) {
+        s->return_count = 0;
         return false;
     }
-    e->return_count--;
+    s->return_count--;
     return true;
 }
 
-static void jump(struct encoder *e, struct job *job, bool is_return)
+/* Moves the ip to where a branch leads, and notes a call. Returns the size of its entry. */
+HOT unsigned take_branch(struct encoder *e, struct state *s, const uint8_t *entry, unsigned kind)
 {
-    if (!e->enabled) {
+    uint32_t word = get32(entry);
+    uint64_t after = s->ip + (word >> 8 & 0xffff);
+
+    if (kind == LOG_NEAR) {
+        s->ip += (int32_t)word >> 8;
+        return NEAR_SIZE;
+    }
+    if (kind == LOG_NEAR_CALL || kind == LOG_FAR_CALL || kind == LOG_INDIRECT_CALL)
+        push_return(e, s, after);
+    if (kind == LOG_NEAR_CALL) {
+        s->ip = after + (int32_t)get32(entry + 4);
+        return NEAR_CALL_SIZE;
+    }
+    s->ip = get64(entry + 4);
+    return LONG_SIZE;
+}
+
+HOT void put_target(const struct encoder *e, struct state *s, bool is_return)
+{
+    if (is_return && pop_return(e, s))
+        add_outcomes(s, 1, 1);
+    else
+        put_ip(s, TIP);
+}
+
+HOT void put_tnt_batch(struct state *s)
+{
+    if (s->tnt_count < TNT_BATCH)
+        return;
+    for (int packet = 0; packet < TNT_BATCH / 6; packet++) {
+        s->tnt_count -= 6;
+        *s->out++ = 0x80 | (s->tnt >> s->tnt_count & 0x3f) << 1;
+    }
+}
+
+static void follow_branch(struct encoder *e, const struct job *job, const uint8_t *entry)
+{
+    struct state *s = &e->state;
+    unsigned kind = kind_of(get32(entry));
+
+    take_branch(e, s, entry, kind);
+    if (!s->enabled) {
         enable(e, job);
     } else if (!wanted(e, job)) {
-        put_ip(e, job, TIP_PGD, e->ip);
-        e->enabled = false;
-    } else if (is_return && pop_return(e)) {
-        add_outcomes(e, 1, 1);
-    } else {
-        put_ip(e, job, TIP, e->ip);
+        if (kind < LOG_INDIRECT)
+            put_ip(s, FUP); /* the address on the TIP.PGD tells this from an interrupt */
+        put_ip(s, TIP_PGD);
+        s->enabled = false;
+    } else if (kind >= LOG_INDIRECT) {
+        put_target(e, s, kind == LOG_RETURN);
     }
 }
 
-/* `payload` is the target of an indirect branch, or else a TSC. */
-static void follow(struct encoder *e, struct job *job, const struct path *path, uint64_t payload)
+/* Any entry, in any state. */
+static void follow(struct encoder *e, const struct job *job, const uint8_t *entry)
 {
-    if (path->born > e->time) {
-        /* Decoders must see time pass the code's MMAP2, as a page fault would show them. */
-        bool was_enabled = e->enabled;
+    struct state *s = &e->state;
+    uint32_t word = get32(entry);
+    unsigned kind = kind_of(word);
 
-        e->time = path->born;
-        if (was_enabled && e->timed) {
-            disable(e, job, true);
-            enable(e, job);
-        }
-    }
-    if (e->enabled)
-        add_outcomes(e, path->branches, path->taken);
-    if (path->pushed)
-        push_return(e, path->pushed);
-
-    switch (path->kind) {
-    case DIRECT:
-        e->ip = path->next;
-        if (wanted(e, job)) {
-            enable(e, job);
-        } else if (e->enabled) {
-            /* The address on the TIP.PGD tells this from an interrupt. */
-            put_ip(e, job, FUP, e->ip);
-            put_ip(e, job, TIP_PGD, e->ip);
-            e->enabled = false;
-        }
-        break;
-    case INDIRECT:
-    case RETURN:
-        e->ip = payload;
-        jump(e, job, path->kind == RETURN);
-        break;
-    case RESUME:
-        e->ip = path->next;
-        advance_time(e, payload);
+    if (s->enabled)
+        add_outcomes(s, word >> 1 & 7, word & 1);
+    if (kind <= LOG_RETURN) {
+        follow_branch(e, job, entry);
+    } else if (kind == LOG_RESUME) {
+        s->running = true;
+        advance_time(e, get64(entry + 4));
         enable(e, job);
-        break;
-    case KERNEL:
-    case INTERRUPT:
-        if (e->enabled) {
-            disable(e, job, path->kind == INTERRUPT);
-            advance_time(e, payload);
-            put_time(e, job);
+    } else if (kind != LOG_BORN) {
+        if (s->enabled) {
+            disable(s, kind == LOG_INTERRUPT);
+            advance_time(e, get64(entry + 4));
+            put_time(e);
         }
-        break;
+        s->running = false;
+        s->ip += word >> 8 & 0xffff;
+    } else if (get64(entry + 4) > e->time) {
+        /* Decoders must see time pass the code's MMAP2, as a page fault would show them. */
+        e->time = get64(entry + 4);
+        if (s->enabled && e->timed) {
+            disable(s, true);
+            enable(e, job);
+        }
     }
-    if (e->tnt_count >= TNT_BATCH)
-        put_tnt(e, job, false);
-    if (e->enabled && e->until_psb <= 0)
-        put_psb(e, job);
+    put_tnt_batch(s);
+    if (s->enabled)
+        put_psb_if_due(e, job);
 }
 
-/* The hot loop: takes the paths that need nothing but outcomes noted, until a batch is full. */
-static void follow_plain(struct encoder *e, struct job *job)
+/* The hot loop: the usual branches of a thread that is all being traced, until a PSB is due. */
+static void follow_plainly(struct encoder *e, struct job *job)
 {
-    const struct path *paths = job->paths, *last = NULL;
-    const uint8_t *log = job->log, *end = job->log_end - sizeof(uint32_t);
-    uint64_t tnt = e->tnt, time = e->time;
-    size_t path_count = job->path_count;
-    unsigned count = e->tnt_count;
+    struct state s = e->state;
+    const uint8_t *log = job->log, *log_end = job->log_end - LONG_SIZE;
+    const uint8_t *out_end = s.out + (e->next_psb - position(e, job));
 
-    for (uint32_t id; log <= end && count < TNT_BATCH; log += sizeof id) {
-        memcpy(&id, log, sizeof id);
-        if (id >= path_count || paths[id].kind != DIRECT || paths[id].born > time)
+    if (out_end > job->packets_end - MOST_PER_ENTRY)
+        out_end = job->packets_end - MOST_PER_ENTRY;
+    while (log <= log_end && s.out < out_end) {
+        uint32_t word = get32(log);
+        unsigned kind = kind_of(word);
+
+        if (kind > LOG_RETURN)
             break;
-        last = &paths[id];
-        tnt = tnt << last->branches | last->taken;
-        count += last->branches;
-        if (last->pushed)
-            push_return(e, last->pushed);
-    }
-    if (last)
-        e->ip = last->next;
-    e->tnt = tnt;
-    e->tnt_count = count;
-    job->log = log;
-}
-
-static bool take(struct job *job, void *value, size_t size)
-{
-    if ((size_t)(job->log_end - job->log) < size)
-        return false;
-    memcpy(value, job->log, size);
-    job->log += size;
-    return true;
-}
-
-static bool make_room(struct job *job)
-{
-    if (job->size + MOST_PER_PATH <= job->capacity)
-        return true;
-    size_t capacity = 2 * job->capacity + (job->log_end - job->log) / 8 + MOST_PER_PATH;
-    uint8_t *packets = realloc(job->packets, capacity);
-
-    if (!packets)
-        return false;
-    job->packets = packets;
-    job->capacity = capacity;
-    return true;
-}
-
-enum outcome encode_log(struct encoder *e, struct job *job)
-{
-    while (job->log < job->log_end) {
-        uint32_t id;
-        uint64_t payload = 0;
-
-        if (!make_room(job))
-            return NO_MEMORY;
-        if (e->enabled && !e->filtered && e->until_psb > 0) {
-            follow_plain(e, job);
-            if (e->tnt_count >= TNT_BATCH || job->log == job->log_end) {
-                put_tnt(e, job, false);
-                continue;
-            }
+        add_outcomes(&s, word >> 1 & 7, word & 1);
+        if (kind == LOG_NEAR) {
+            log += take_branch(e, &s, log, LOG_NEAR);
+        } else if (kind == LOG_NEAR_CALL) {
+            log += take_branch(e, &s, log, LOG_NEAR_CALL);
+        } else {
+            log += take_branch(e, &s, log, kind);
+            if (kind >= LOG_INDIRECT)
+                put_target(e, &s, kind == LOG_RETURN);
         }
-        if (!take(job, &id, sizeof id) || id >= job->path_count)
-            return BAD_LOG;
-        if (job->paths[id].kind != DIRECT && !take(job, &payload, sizeof payload))
-            return BAD_LOG;
-        follow(e, job, &job->paths[id], payload);
+        put_tnt_batch(&s);
     }
-    return ENCODED;
+    job->log = log;
+    e->state = s;
+    put_psb_if_due(e, job);
+}
+
+ptrdiff_t encode_log(struct encoder *e, struct job *job)
+{
+    e->state.out = job->packets;
+    while (job->log < job->log_end && job->packets_end - e->state.out >= 2 * MOST_PER_ENTRY) {
+        if (e->state.enabled && !e->filtered && job->log_end - job->log >= 2 * LONG_SIZE)
+            follow_plainly(e, job);
+        if (job->log == job->log_end || job->packets_end - e->state.out < MOST_PER_ENTRY)
+            break;
+        if (job->log_end - job->log < NEAR_SIZE)
+            return -1;
+        uint8_t entry[LONG_SIZE]; /* a copy, since the program could change its log meanwhile */
+        size_t left = job->log_end - job->log;
+
+        memcpy(entry, job->log, left < sizeof entry ? left : sizeof entry);
+        if (kind_of(get32(entry)) > LOG_BORN || left < entry_size(get32(entry)))
+            return -1;
+        follow(e, job, entry);
+        job->log += entry_size(get32(entry));
+    }
+    e->written += e->state.out - job->packets;
+    return e->state.out - job->packets;
 }

@@ -7,13 +7,15 @@
 static PyObject *new_encoder(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int timed, compress_returns, filtered;
+    unsigned long long written;
 
-    if (!PyArg_ParseTuple(args, "ppp", &timed, &compress_returns, &filtered))
+    if (!PyArg_ParseTuple(args, "pppK", &timed, &compress_returns, &filtered, &written))
         return NULL;
     struct encoder encoder = {
         .timed = timed,
         .compress_returns = compress_returns,
         .filtered = filtered,
+        .written = written,
     };
 
     return PyByteArray_FromStringAndSize((const char *)&encoder, sizeof encoder);
@@ -21,52 +23,73 @@ static PyObject *new_encoder(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *run(struct encoder *encoder, struct job *job)
 {
-    enum outcome outcome;
-    PyObject *packets = NULL;
+    const uint8_t *log = job->log;
+    ptrdiff_t size;
 
     Py_BEGIN_ALLOW_THREADS
-    outcome = encode_log(encoder, job);
+    size = encode_log(encoder, job);
     Py_END_ALLOW_THREADS
-    if (outcome == NO_MEMORY)
-        PyErr_NoMemory();
-    else if (outcome == BAD_LOG)
-        PyErr_SetString(PyExc_ValueError, "the program overwrote its log of branches");
-    else
-        packets = PyBytes_FromStringAndSize((const char *)job->packets, job->size);
-    free(job->packets);
-    return packets;
+    if (size < 0)
+        return PyErr_Format(PyExc_ValueError, "the program overwrote its log of branches");
+    return Py_BuildValue("nn", job->log - log, size);
 }
 
 static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    Py_buffer encoder, paths, log, ranges;
-    PyObject *packets = NULL;
+    Py_buffer encoder, log, ranges, packets;
+    PyObject *result = NULL;
 
-    if (!PyArg_ParseTuple(args, "w*y*y*y*", &encoder, &paths, &log, &ranges))
+    if (!PyArg_ParseTuple(args, "w*y*y*w*", &encoder, &log, &ranges, &packets))
         return NULL;
     struct job job = {
-        .paths = paths.buf,
-        .path_count = paths.len / sizeof(struct path),
         .ranges = ranges.buf,
         .range_count = ranges.len / sizeof(struct range),
         .log = log.buf,
         .log_end = (const uint8_t *)log.buf + log.len,
+        .packets = packets.buf,
+        .packets_end = (uint8_t *)packets.buf + packets.len,
     };
 
     if (encoder.len == sizeof(struct encoder))
-        packets = run(encoder.buf, &job);
+        result = run(encoder.buf, &job);
     else
         PyErr_SetString(PyExc_TypeError, "the encoder did not come from new_encoder");
     PyBuffer_Release(&encoder);
-    PyBuffer_Release(&paths);
     PyBuffer_Release(&log);
     PyBuffer_Release(&ranges);
-    return packets;
+    PyBuffer_Release(&packets);
+    return result;
+}
+
+static PyObject *births_in(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    Py_buffer log;
+    uint64_t born, last = 0;
+    uint32_t word;
+
+    if (PyObject_GetBuffer(argument, &log, PyBUF_SIMPLE))
+        return NULL;
+    PyObject *found = PySet_New(NULL);
+
+    for (Py_ssize_t at = 0; found && at + LONG_SIZE <= log.len; at += entry_size(word)) {
+        memcpy(&word, (const uint8_t *)log.buf + at, sizeof word);
+        memcpy(&born, (const uint8_t *)log.buf + at + sizeof word, sizeof born);
+        if (kind_of(word) != LOG_BORN || born == last)
+            continue;
+        PyObject *number = PyLong_FromUnsignedLongLong(last = born);
+
+        if (!number || PySet_Add(found, number))
+            Py_CLEAR(found);
+        Py_XDECREF(number);
+    }
+    PyBuffer_Release(&log);
+    return found;
 }
 
 static PyMethodDef methods[] = {
     {"new_encoder", new_encoder, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
+    {"births_in", births_in, METH_O, NULL},
     {0},
 };
 

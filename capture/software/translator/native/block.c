@@ -1,136 +1,213 @@
 #include "block.h"
 
-static void leave_for(struct assembler *a, uint64_t target, bool taken, uint64_t pushed)
-{
-    const struct template *holes = &layout.templates[EXIT];
-    uint8_t *code = begin(a, EXIT, target);
+enum { RAX, RCX };
 
-    put32(code + holes->path,
-          add_path(a, (struct path){target, pushed, a->born, DIRECT, a->branches, taken}));
-    add_link(a, code + holes->link, target);
+#define FARTHEST (1 << 23) /* the distance of a NEAR entry has 24 bits */
+
+/* A conditional branch whose taken side is still to be written, after the block's end. */
+struct side_exit {
+    uint8_t *displacement;
+    uint64_t target;
+    unsigned branches;
+};
+
+/* The log's word for a path that ends in `last`. */
+static uint32_t word_of(const struct unit *unit, unsigned kind, const struct instruction *last)
+{
+    uint32_t length = last ? (last->next - unit->start) | (last->next - last->ip) << 16 : 0;
+
+    return log_word(kind, unit->branches, unit->taken, length);
 }
 
-static void dispatch(struct assembler *a, uint64_t ip, enum path_kind kind, uint64_t pushed)
+static void dispatch(struct unit *unit, uint64_t ip, uint32_t word)
 {
-    put32(begin(a, DISPATCH, ip) + layout.templates[DISPATCH].path,
-          add_path(a, (struct path){0, pushed, a->born, kind, a->branches, 0}));
+    uint8_t *code = begin(unit, T_DISPATCH, ip);
+
+    put32(HOLE(code, DISPATCH, WORD), word);
+    point(unit, HOLE(code, DISPATCH, HOME), UNIT_HOME);
+    point(unit, HOLE(code, DISPATCH, TRAP), UNIT_TRAP);
 }
 
-/* push qword [rip + distance]: the return address will lie just past the next template. */
-static void push_return_address(struct assembler *a, enum template_name next)
+static void leave_for(struct unit *unit, uint64_t target)
 {
-    APPEND(a, 0xff, 0x35, layout.templates[next].size, 0, 0, 0);
+    uint64_t distance = target - unit->start;
+
+    if (!unit_covers(unit, target) || distance + FARTHEST >= 2 * FARTHEST) {
+        begin(unit, T_FETCH, target);
+        load_address(unit, RAX, target);
+        dispatch(unit, target, word_of(unit, LOG_FAR, NULL));
+        return;
+    }
+    uint8_t *code = begin(unit, T_EXIT, target);
+
+    put32(HOLE(code, EXIT, WORD), log_word(LOG_NEAR, unit->branches, unit->taken, distance));
+    point(unit, HOLE(code, EXIT, TRAP), UNIT_TRAP);
+    add_link(unit, HOLE(code, EXIT, LINK), target);
 }
 
-static void system_call(struct assembler *a, const struct instruction *call)
+/* rcx has been saved. The push comes last, so that it may fault, and then be tried again. */
+static void push_return_address(struct unit *unit, const struct instruction *call)
 {
-    const struct template *holes = &layout.templates[LEAVE_KERNEL];
-
-    put32(begin(a, ENTER_KERNEL, call->ip) + layout.templates[ENTER_KERNEL].path,
-          add_path(a, (struct path){.born = a->born, .kind = KERNEL, .branches = a->branches}));
-    uint8_t *code = begin(a, LEAVE_KERNEL, call->next);
-
-    put32(code + holes->path, add_path(a, (struct path){.next = call->next, .kind = RESUME}));
-    put64(code + holes->address, call->next);
-    add_link(a, code + holes->link, call->next);
+    load_address(unit, RCX, call->next);
+    APPEND(unit, 0x51); /* push rcx */
 }
 
-static void conditional_branch(struct assembler *a, const struct instruction *branch)
+static void direct_call(struct unit *unit, const struct instruction *call)
 {
-    const uint8_t *opcode = opcode_of(branch), over_exit = layout.templates[EXIT].size;
+    /* Decoders expect no return from a call to the next instruction. */
+    if (call->target == call->next || !unit_covers(unit, call->target)) {
+        begin(unit, T_FETCH, call->ip);
+        load_address(unit, RAX, call->target);
+        push_return_address(unit, call);
+        unsigned kind = call->target == call->next ? LOG_FAR : LOG_FAR_CALL;
+
+        dispatch(unit, call->ip, word_of(unit, kind, call));
+        return;
+    }
+    begin(unit, T_BORROW_CX, call->ip);
+    push_return_address(unit, call);
+    uint8_t *code = begin(unit, T_CALL_EXIT, call->target);
+
+    put32(HOLE(code, CALL_EXIT, WORD), word_of(unit, LOG_NEAR_CALL, call));
+    put32(HOLE(code, CALL_EXIT, DISPLACEMENT), call->target - call->next);
+    point(unit, HOLE(code, CALL_EXIT, TRAP), UNIT_TRAP);
+    add_link(unit, HOLE(code, CALL_EXIT, LINK), call->target);
+}
+
+static void system_call(struct unit *unit, const struct instruction *call)
+{
+    begin(unit, T_BORROW_CX, call->ip);
+    load_address(unit, RCX, call->next);
+    uint8_t *code = append_template(unit, T_SYSTEM_CALL);
+
+    put32(HOLE(code, SYSTEM_CALL, WORD), word_of(unit, LOG_KERNEL, call));
+    point(unit, HOLE(code, SYSTEM_CALL, ROUTINE), UNIT_SYSTEM_CALL);
+}
+
+static struct side_exit conditional_branch(struct unit *unit, const struct instruction *branch)
+{
+    const uint8_t *opcode = opcode_of(branch);
 
     if (branch->kind == CONDITIONAL) {
-        /* The opposite jump, which the COPY piece before it covers. */
-        APPEND(a, 0x70 | ((opcode[opcode[0] == 0x0f] & 0x0f) ^ 1), over_exit);
-        a->branches++;
+        APPEND(unit, 0x0f, 0x80 | (opcode[opcode[0] == 0x0f] & 0x0f), 0, 0, 0, 0);
+        unit->branches++;
     } else {
-        append(a, branch->bytes, opcode + 1 - branch->bytes);
-        APPEND(a, 2); /* if taken, it skips the next jump */
-        a->branches++;
-        begin(a, START, branch->next);
-        APPEND(a, 0xeb, over_exit);
+        append(unit, branch->bytes, opcode + 1 - branch->bytes);
+        APPEND(unit, 2); /* if taken, it skips the next jump */
+        unit->branches++;
+        begin(unit, T_START, branch->next);
+        APPEND(unit, 0xeb, 5);
+        unit->taken = true;
+        begin(unit, T_START, branch->target);
+        unit->taken = false;
+        APPEND(unit, 0xe9, 0, 0, 0, 0);
     }
-    leave_for(a, branch->target, true, 0);
+    return (struct side_exit){end_of(unit) - 4, branch->target, unit->branches};
 }
 
-static void final_branch(struct assembler *a, const struct instruction *branch)
+static void final_branch(struct unit *unit, const struct instruction *branch)
 {
     if (branch->kind == JUMP) {
-        leave_for(a, branch->target, false, 0);
+        leave_for(unit, branch->target);
     } else if (branch->kind == SYSCALL) {
-        system_call(a, branch);
+        system_call(unit, branch);
     } else if (branch->kind == CALL) {
-        begin(a, START, branch->ip);
-        push_return_address(a, EXIT);
-        /* Decoders expect no return from a call to the next instruction. */
-        leave_for(a, branch->target, false, branch->target == branch->next ? 0 : branch->next);
-        append(a, &branch->next, sizeof branch->next);
+        direct_call(unit, branch);
     } else if (branch->kind == INDIRECT_CALL) {
-        load_target(a, branch);
-        push_return_address(a, DISPATCH);
-        dispatch(a, branch->ip, INDIRECT, branch->next);
-        append(a, &branch->next, sizeof branch->next);
+        load_target(unit, branch);
+        push_return_address(unit, branch);
+        dispatch(unit, branch->ip, word_of(unit, LOG_INDIRECT_CALL, branch));
     } else {
-        load_target(a, branch);
-        dispatch(a, branch->ip, branch->kind == NEAR_RETURN ? RETURN : INDIRECT, 0);
+        unsigned kind = branch->kind == NEAR_RETURN ? LOG_RETURN : LOG_INDIRECT;
+
+        load_target(unit, branch);
+        dispatch(unit, branch->ip, word_of(unit, kind, branch));
     }
 }
 
 /* Compares the code with its copy, up to an instruction that might write to what follows it. */
-static void check(struct assembler *a, const struct instruction *first,
-                  const struct instruction *end)
+static void check(struct unit *unit, const struct instruction *first, const struct instruction *end)
 {
+    static const uint8_t loads[][3] = {
+        {0x0f, 0xb6, 0x00},
+        {0x0f, 0xb7, 0x00},
+        {0x40, 0x8b, 0x00},
+        {0x48, 0x8b, 0x00},
+    }; /* of 1, 2, 4 and 8 bytes: rax = [rax] */
     const struct instruction *last = first;
 
     while (!last->stores && last + 1 < end)
         last++;
     size_t length = last->next - first->ip;
     unsigned order = length >= 8 ? 3 : length >= 4 ? 2 : length >= 2, size = 1 << order;
-    const struct template *holes = &layout.templates[COMPARE_1 + order];
-    uint32_t stale = a->used + layout.templates[CHECK].origin - 1;
+    uint8_t *start = begin(unit, T_CHECK, first->ip);
 
-    begin(a, CHECK, first->ip);
+    point(unit, HOLE(start, CHECK, TRAP), UNIT_TRAP);
     for (size_t done = 0; done < length; done += size) {
         size_t at = done + size > length ? length - size : done; /* the last may overlap */
-        uint8_t *code = append_template(a, COMPARE_1 + order);
         uint64_t expected = 0;
 
         memcpy(&expected, first->bytes + at, size);
-        put64(code + holes->address, first->ip + at);
-        put64(code + holes->negated, -expected);
-        set_jump(a, code + holes->jump, stale);
+        load_address(unit, RAX, first->ip + at);
+        append(unit, loads[order], sizeof loads[order]);
+        uint8_t *code = append_template(unit, T_COMPARE);
+
+        put64(HOLE(code, COMPARE, NEGATED), -expected);
+        point(unit, HOLE(code, COMPARE, STALE), HOLE(start, CHECK, STALE) - unit->memory);
     }
-    append_template(a, CHECKED);
+    append_template(unit, T_CHECKED);
 }
 
-void translate_block(struct assembler *a, const struct block *block)
+static void log_birth(struct unit *unit, uint64_t born)
+{
+    uint8_t *code = begin(unit, T_BORN, unit->start);
+
+    put32(HOLE(code, BORN, LOW), born);
+    put32(HOLE(code, BORN, HIGH), born >> 32);
+    point(unit, HOLE(code, BORN, TRAP), UNIT_TRAP);
+}
+
+uint32_t translate_block(struct unit *unit, const struct block *block)
 {
     const struct instruction *first = block->instructions, *end = first + block->count, *next;
-    uint32_t offset = a->used;
+    struct side_exit exits[MOST_BRANCHES];
+    uint32_t offset = unit->header->used;
     bool copying = false; /* whether the last piece is a COPY that can be continued */
 
-    a->start = first->ip;
-    a->branches = 0;
-    for (next = first; next < end; next++) {
+    unit->start = first->ip;
+    unit->branches = unit->taken = 0;
+    if (unit->header->kind == PRIVATE)
+        log_birth(unit, block->born);
+    for (next = first; next < end && next->kind <= COUNTED; next++) {
         if (block->can_change && (next == first || next[-1].stores)) {
-            check(a, next, end);
+            check(unit, next, end);
             copying = false;
         }
-        if (next->kind > COUNTED) {
-            final_branch(a, next);
-            break;
-        }
         if (!copying && !next->rip_relative)
-            begin(a, COPY, next->ip);
+            begin(unit, T_COPY, next->ip);
         copying = next->kind == PLAIN && !next->rip_relative;
-        if (copying)
-            append(a, next->bytes, next->next - next->ip);
-        else if (next->kind == PLAIN)
-            translate_rip_relative(a, next);
-        else
-            conditional_branch(a, next);
+        if (copying) {
+            append(unit, next->bytes, next->next - next->ip);
+        } else if (next->kind == PLAIN) {
+            translate_rip_relative(unit, next);
+        } else {
+            struct side_exit exit = conditional_branch(unit, next);
+
+            exits[exit.branches - 1] = exit;
+        }
     }
-    if (next == end)
-        leave_for(a, end[-1].next, false, 0);
-    publish_block(a, offset);
+    if (next == end) {
+        leave_for(unit, end[-1].next);
+    } else {
+        if (block->can_change && (next == first || next[-1].stores))
+            check(unit, next, end);
+        final_branch(unit, next);
+    }
+    unit->taken = true;
+    for (unsigned count = unit->branches, i = 0; i < count; i++) {
+        point(unit, exits[i].displacement, unit->header->used);
+        unit->branches = exits[i].branches;
+        leave_for(unit, exits[i].target);
+    }
+    return offset;
 }

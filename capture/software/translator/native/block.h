@@ -1,8 +1,8 @@
 /* A block is the code from an address to its first branch that is always taken. */
 #pragma once
-#include "assembler.h"
+#include "unit.h"
 
-/* As in instructions.py. The kinds after SYSCALL are left to single-stepping. */
+/* As in instruction_kinds.py. The kinds after SYSCALL are left to single-stepping. */
 enum kind {
     PLAIN,
     CONDITIONAL,
@@ -25,19 +25,20 @@ struct instruction {
 };
 
 #define MOST_INSTRUCTIONS 128
-#define MOST_BRANCHES 16
 #define LARGEST_TRANSLATION 32768 /* bytes, of a block and a landing */
 
 struct block {
     struct instruction instructions[MOST_INSTRUCTIONS];
     unsigned count;
     bool can_change;
+    uint64_t born; /* in a private unit, the TSC from which decoders know its code */
 };
 
-void translate_block(struct assembler *a, const struct block *block);
+/* Returns the offset of the translation, which nothing leads to yet. */
+uint32_t translate_block(struct unit *unit, const struct block *block);
 
 /* operands.c */
 bool has_prefix(const struct instruction *instruction, uint8_t prefix);
 const uint8_t *opcode_of(const struct instruction *instruction);
-void translate_rip_relative(struct assembler *a, const struct instruction *instruction);
-void load_target(struct assembler *a, const struct instruction *instruction);
+void translate_rip_relative(struct unit *unit, const struct instruction *instruction);
+void load_target(struct unit *unit, const struct instruction *branch);

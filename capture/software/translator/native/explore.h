@@ -2,9 +2,10 @@
 #pragma once
 #include "block.h"
 
-/* A stretch of the program's code: the fields of cache.py's Source. */
+/* A stretch of the program's code: the fields of unit.py's Code. */
 struct source {
     PyObject *decoder;
+    PyObject *kinds; /* bytes: an enum kind for each of iced's codes */
     const uint8_t *code;
     Py_ssize_t size;
     unsigned long long address;
@@ -12,13 +13,17 @@ struct source {
     PyObject *may_store; /* a function of an instruction, or None if the code cannot change */
 };
 
-extern PyObject *kinds; /* bytes: an enum kind for each of iced's codes */
+/* An address to translate, and whether an indirect branch will lead to it. */
+struct place {
+    uint64_t ip;
+    bool needs_landing;
+};
 
 bool explore_init(void);
 
 /*
- * Translates the block at `ip`, then those that it can lead to within `source`, `budget` in all.
- * Calls and jumps that leave `source` are added to the list `beyond`.
+ * Translates the block at `place`, then those that it can lead to within `source`, `budget` in all.
+ * Likely places outside `source` are added to the list `beyond`.
  */
-void explore(struct assembler *a, const struct source *source, uint64_t ip, unsigned budget,
+void explore(struct unit *unit, const struct source *source, struct place place, unsigned budget,
              PyObject *beyond);

@@ -1,91 +1,128 @@
-/* The Python face of the translator's inner loop. _native.pyi documents it. */
+/* The Python face of the translator's inner loops. _native.pyi documents it. */
 #include "explore.h"
 
-static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *args)
+#include <cpuid.h>
+
+/* An O& converter from unit.py's Tables. The unit keeps its memory mapped meanwhile. */
+static int to_unit(PyObject *tables, void *result)
 {
-    PyObject *templates, *table;
-
-    if (!PyArg_ParseTuple(args, "O!SII", &PyList_Type, &templates, &table, &layout.trap,
-                          &layout.table))
-        return NULL;
-    for (int name = 0; name < TEMPLATES; name++) {
-        struct template *t = &layout.templates[name];
-        PyObject *fields = PyList_GetItem(templates, name);
-        const char *code;
-        Py_ssize_t size;
-
-        if (!fields ||
-            !PyArg_ParseTuple(fields, "y#iiiiiiii", &code, &size, &t->path, &t->link, &t->address,
-                              &t->negated, &t->jump, &t->cache, &t->origin, &t->second_origin))
-            return NULL;
-        if (size > (Py_ssize_t)sizeof t->code)
-            return PyErr_Format(PyExc_ValueError, "template %d is too long", name);
-        memcpy(t->code, code, t->size = size);
-    }
-    Py_XSETREF(kinds, Py_NewRef(table));
-    Py_RETURN_NONE;
-}
-
-/* An O& converter from cache.py's Workspace. The cache keeps its memory mapped meanwhile. */
-static int to_assembler(PyObject *workspace, void *result)
-{
-    struct assembler *a = result;
+    struct unit *unit = result;
     Py_buffer memory;
 
-    *a = (struct assembler){0};
-    if (!PyArg_ParseTuple(workspace, "w*IO!O!O!YYI", &memory, &a->used, &PyDict_Type, &a->blocks,
-                          &PyDict_Type, &a->links, &PyDict_Type, &a->landings, &a->pieces,
-                          &a->paths, &a->first_path))
+    *unit = (struct unit){0};
+    if (!PyArg_ParseTuple(tables, "w*YY", &memory, &unit->blocks, &unit->pieces))
         return 0;
-    a->memory = memory.buf;
-    a->size = memory.len;
+    unit->header = (struct header *)(unit->memory = memory.buf);
+    unit->capacity = memory.len;
     PyBuffer_Release(&memory);
     return 1;
 }
 
 static PyObject *translate(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    struct assembler a;
+    struct unit unit;
     struct source source;
     unsigned long long ip;
     unsigned budget;
-    PyObject *beyond;
+    int needs_landing;
 
-    if (!PyArg_ParseTuple(args, "O&(Oy#KOO)KIO!", to_assembler, &a, &source.decoder, &source.code,
-                          &source.size, &source.address, &source.born, &source.may_store, &ip,
-                          &budget, &PyList_Type, &beyond))
+    if (!PyArg_ParseTuple(args, "O&(OSy#KOO)KpI", to_unit, &unit, &source.decoder, &source.kinds,
+                          &source.code, &source.size, &source.address, &source.born,
+                          &source.may_store, &ip, &needs_landing, &budget))
         return NULL;
-    explore(&a, &source, ip, budget, beyond);
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(a.used);
+    PyObject *beyond = PyList_New(0);
+
+    if (beyond)
+        explore(&unit, &source, (struct place){ip, needs_landing}, budget, beyond);
+    if (PyErr_Occurred())
+        Py_CLEAR(beyond);
+    return beyond;
 }
 
-static PyObject *land(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *find(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    struct assembler a;
+    struct unit unit;
     unsigned long long ip;
+    int needs_landing;
 
-    if (!PyArg_ParseTuple(args, "O&K", to_assembler, &a, &ip))
+    if (!PyArg_ParseTuple(args, "O&Kp", to_unit, &unit, &ip, &needs_landing))
         return NULL;
-    if (a.used + LARGEST_TRANSLATION <= a.size)
-        add_landing(&a, ip);
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(a.used);
+    return PyLong_FromLong(needs_landing && !has_landing(&unit, ip) ? 0 : block_at(&unit, ip));
 }
 
-static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *retire(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    struct assembler a;
+    struct unit unit;
+    unsigned long long start, end;
 
-    if (!PyArg_ParseTuple(args, "O&", to_assembler, &a))
+    if (!PyArg_ParseTuple(args, "O&KK", to_unit, &unit, &start, &end))
         return NULL;
-    begin(&a, MISS, 0);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    for (uint64_t ip = start; ip < end; ip++)
+        retire_block(&unit, ip);
+    Py_RETURN_NONE;
+}
+
+/* The start of the entry that a template is about to write, as far as the template holds it. */
+static PyObject *entry_of(const struct piece *piece, const uint8_t *code)
+{
+    uint8_t entry[8];
+
+    if (piece->template == T_DISPATCH)
+        return PyBytes_FromStringAndSize((const char *)HOLE(code, DISPATCH, WORD), 4);
+    if (piece->template != T_CALL_EXIT)
+        return PyBytes_FromString("");
+    memcpy(entry, HOLE(code, CALL_EXIT, WORD), 4);
+    memcpy(entry + 4, HOLE(code, CALL_EXIT, DISPLACEMENT), 4);
+    return PyBytes_FromStringAndSize((const char *)entry, sizeof entry);
+}
+
+static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    struct unit unit;
+    unsigned offset;
+
+    if (!PyArg_ParseTuple(args, "O&I", to_unit, &unit, &offset))
+        return NULL;
+    const struct piece *piece = piece_at(&unit, offset);
+
+    if (!piece)
+        return PyErr_Format(PyExc_ValueError, "the program jumped into the translator's memory");
+    const struct mark *mark = mark_at(piece->template, offset - piece->offset);
+    uint64_t ip = piece->ip + (mark->at == AT_COPY ? offset - piece->offset : 0);
+
+    return Py_BuildValue("iiIKiKN", mark->at, mark->unlog, mark->saved, ip, piece->outcomes,
+                         piece->ip - piece->into_block,
+                         entry_of(piece, unit.memory + piece->offset));
+}
+
+static PyObject *locate_in_routines(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned offset;
+
+    if (!PyArg_ParseTuple(args, "I", &offset))
+        return NULL;
+    const struct mark *mark = mark_at(T_ROUTINES, offset);
+
+    return Py_BuildValue("iiI", mark->at, mark->unlog, mark->saved);
+}
+
+static PyObject *cpu_features(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    unsigned words[7] = {0}, other;
+
+    __get_cpuid(1, &other, &other, &words[0], &words[1]);
+    __get_cpuid_count(7, 0, &other, &words[2], &words[3], &words[4]);
+    __get_cpuid(0x80000001, &other, &other, &words[5], &words[6]);
+    return PyBytes_FromStringAndSize((const char *)words, sizeof words);
 }
 
 static PyMethodDef methods[] = {
-    {"configure", configure, METH_VARARGS, NULL},
-    {"start", start, METH_VARARGS, NULL},
+    {"cpu_features", cpu_features, METH_NOARGS, NULL},
     {"translate", translate, METH_VARARGS, NULL},
-    {"add_landing", land, METH_VARARGS, NULL},
+    {"find", find, METH_VARARGS, NULL},
+    {"retire", retire, METH_VARARGS, NULL},
+    {"locate", locate, METH_VARARGS, NULL},
+    {"locate_in_routines", locate_in_routines, METH_VARARGS, NULL},
     {0},
 };
 
@@ -95,7 +132,40 @@ static struct PyModuleDef definition = {
     .m_methods = methods,
 };
 
+static bool add_layout(PyObject *module)
+{
+    /* clang-format off */
+#define NUMBER(name) {#name, name}
+#define ROUTINE(name) {"ROUTINES_" #name, ROUTINES_##name - ROUTINES}
+    const struct {
+        const char *name;
+        long value;
+    } numbers[] = {
+        NUMBER(SLOT_FLAGS), NUMBER(SLOT_TRAP), NUMBER(SLOT_OLD_MASK), NUMBER(SLOT_INDEX),
+        NUMBER(SLOT_TARGET), NUMBER(SLOT_WORD), NUMBER(SLOT_NUMBER), NUMBER(SLOT_CALLED),
+        NUMBER(SLOT_IN_KERNEL), NUMBER(LOG_START), NUMBER(LOG_END), NUMBER(AREA_SIZE),
+        NUMBER(HOME_GATES), NUMBER(HOME_DATA), NUMBER(HOME_PRIVATE), NUMBER(HOME_GUARD_COUNT),
+        NUMBER(HOME_SCRATCH), NUMBER(HOME_GUARDS), NUMBER(HOME_DIRECTORY), NUMBER(HOME_TABLE),
+        NUMBER(HOME_SIZE), NUMBER(MOST_GUARDS), NUMBER(MOST_BINDINGS), NUMBER(UNIT_NEGATED),
+        NUMBER(UNIT_BUCKETS), NUMBER(TRAP_SIGNAL), NUMBER(LARGEST_TRANSLATION),
+        ROUTINE(SYSTEM_CALL), ROUTINE(TRAP), ROUTINE(SAVED), ROUTINE(BLOCKED), ROUTINE(SENT),
+    };
+    /* clang-format on */
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
+        if (PyModule_AddIntConstant(module, numbers[i].name, numbers[i].value))
+            return false;
+    PyObject *code = PyBytes_FromStringAndSize((const char *)ROUTINES, ROUTINES_END - ROUTINES);
+    bool added = code && !PyModule_AddObjectRef(module, "ROUTINES", code);
+
+    Py_XDECREF(code);
+    return added;
+}
+
 PyMODINIT_FUNC PyInit__native(void)
 {
-    return explore_init() ? PyModule_Create(&definition) : NULL;
+    PyObject *module = explore_init() ? PyModule_Create(&definition) : NULL;
+
+    if (module && !add_layout(module))
+        Py_CLEAR(module);
+    return module;
 }

@@ -4,6 +4,8 @@
 enum { FS = 0x64, ADDRESS_SIZE = 0x67, REX_W = 0x48, REX_R = 4, REX_X = 2, REX_B = 1 };
 enum { VEX_2 = 0xc5, VEX_3 = 0xc4, EVEX = 0x62, XOP = 0x8f };
 
+#define LONGEST_INSTRUCTION 15
+
 /* No instruction with a memory operand uses these implicitly, and none names all three. */
 enum spare { RBP = 5, RSI, RDI };
 
@@ -35,81 +37,89 @@ static uint8_t rex_of(const struct instruction *instruction)
 }
 
 /*
- * Puts a register that the instruction does not use in rip's place, and returns it. The bit that
- * extends a base register meant nothing with rip, so it may be set, and has to be cleared.
+ * Returns the ModRM byte, and in `third` any register that the prefix names. The bits that extend
+ * a base and an index register meant nothing with rip, so they may be set, and are cleared.
  */
-static enum spare replace_rip(uint8_t *opcode, bool has_rex)
+static uint8_t *prepare_modrm(uint8_t *opcode, bool has_rex, unsigned *third)
 {
-    uint8_t *modrm;
-    unsigned third_operand = 0;
-    enum spare spare = RBP;
-
     if (*opcode == VEX_2) {
-        third_operand = ~opcode[1] >> 3 & 7;
-        modrm = opcode + 3;
-    } else if (*opcode == VEX_3 || *opcode == EVEX || (*opcode == XOP && (opcode[1] & 0x1f) >= 8)) {
-        opcode[1] |= 0x20; /* inverted */
-        third_operand = ~opcode[2] >> 3 & 7;
-        modrm = opcode + (*opcode == EVEX ? 5 : 4);
-    } else {
-        if (has_rex)
-            opcode[-1] &= ~REX_B;
-        modrm = opcode + (*opcode != 0x0f ? 1 : opcode[1] == 0x38 || opcode[1] == 0x3a ? 3 : 2);
+        *third = ~opcode[1] >> 3 & 7;
+        return opcode + 3;
     }
-    while (spare == third_operand || spare == (*modrm >> 3 & 7))
-        spare++;
-    *modrm = 0x80 | (*modrm & 0x38) | spare; /* [spare + disp32] */
-    return spare;
+    if (*opcode == VEX_3 || *opcode == EVEX || (*opcode == XOP && (opcode[1] & 0x1f) >= 8)) {
+        opcode[1] |= 0x60; /* inverted */
+        *third = ~opcode[2] >> 3 & 7;
+        return opcode + (*opcode == EVEX ? 5 : 4);
+    }
+    if (has_rex)
+        opcode[-1] &= ~(REX_X | REX_B);
+    return opcode + (*opcode != 0x0f ? 1 : opcode[1] == 0x38 || opcode[1] == 0x3a ? 3 : 2);
 }
 
-void translate_rip_relative(struct assembler *a, const struct instruction *instruction)
+void translate_rip_relative(struct unit *unit, const struct instruction *instruction)
 {
     const uint8_t *opcode = opcode_of(instruction), rex = rex_of(instruction);
     size_t size = instruction->next - instruction->ip;
-    uint8_t code[16];
+    bool is_known = unit->header->kind != RELOCATABLE;
+    uint8_t code[LONGEST_INSTRUCTION];
+    unsigned third = 0;
 
-    if (*opcode == 0x8d && (rex & REX_W) == REX_W) { /* a lea becomes a mov of its result */
-        begin(a, START, instruction->ip);
-        APPEND(a, REX_W | (rex & REX_R ? REX_B : 0), 0xb8 | (opcode[1] >> 3 & 7));
-        append(a, &instruction->target, sizeof instruction->target);
+    if (is_known && *opcode == 0x8d && (rex & REX_W) == REX_W) { /* a lea becomes a mov */
+        begin(unit, T_START, instruction->ip);
+        APPEND(unit, REX_W | (rex & REX_R ? REX_B : 0), 0xb8 | (opcode[1] >> 3 & 7));
+        append(unit, &instruction->target, sizeof instruction->target);
         return;
     }
     memcpy(code, instruction->bytes, size);
-    unsigned which = replace_rip(code + (opcode - instruction->bytes), rex) - RBP;
+    uint8_t *modrm = prepare_modrm(code + (opcode - instruction->bytes), rex, &third);
 
-    put64(begin(a, BORROW + which, instruction->ip) + layout.templates[BORROW].address,
-          instruction->next);
-    append(a, code, size);
-    begin(a, GIVE_BACK + which, instruction->next);
+    if (is_known && instruction->target <= INT32_MAX && size < LONGEST_INSTRUCTION) {
+        begin(unit, T_START, instruction->ip);
+        append(unit, code, modrm - code);
+        APPEND(unit, (*modrm & 0x38) | 4, 0x25); /* [disp32] */
+        append32(unit, instruction->target);
+        append(unit, modrm + 5, code + size - (modrm + 5));
+        return;
+    }
+    enum spare spare = RBP;
+
+    while (spare == third || spare == (*modrm >> 3 & 7))
+        spare++;
+    *modrm = 0x80 | (*modrm & 0x38) | spare; /* [spare + disp32] */
+    if (!is_known)
+        put32(modrm + 1, instruction->target);
+    begin(unit, T_BORROW_BP + spare - RBP, instruction->ip);
+    load_address(unit, spare, is_known ? instruction->next : 0);
+    append(unit, code, size);
+    begin(unit, T_GIVE_BACK_BP + spare - RBP, instruction->next);
 }
 
-/* Saves rax, and puts the target of an indirect branch in it. A return also pops. */
-void load_target(struct assembler *a, const struct instruction *branch)
+/* Saves rax and rcx, and puts the target of an indirect branch in rax. A return also pops. */
+void load_target(struct unit *unit, const struct instruction *branch)
 {
     const uint8_t *opcode = opcode_of(branch), *end = branch->bytes + (branch->next - branch->ip);
 
-    begin(a, FETCH, branch->ip);
+    begin(unit, T_FETCH, branch->ip);
     if (*opcode == 0xc3) {
-        APPEND(a, 0x58); /* pop rax */
+        APPEND(unit, 0x58); /* pop rax */
         return;
     }
     if (*opcode == 0xc2) {
-        uint32_t popped = 8 + (opcode[1] | opcode[2] << 8);
-
-        APPEND(a, REX_W, 0x8b, 0x04, 0x24); /* mov rax, [rsp] */
-        APPEND(a, REX_W, 0x8d, 0xa4, 0x24); /* lea rsp, [rsp + popped] */
-        append(a, &popped, sizeof popped);
+        APPEND(unit, REX_W, 0x8b, 0x04, 0x24); /* mov rax, [rsp] */
+        APPEND(unit, REX_W, 0x8d, 0xa4, 0x24); /* lea rsp, [rsp + popped] */
+        append32(unit, 8 + (opcode[1] | opcode[2] << 8));
         return;
     }
+    if (branch->rip_relative)
+        load_address(unit, 0, branch->target);
     if (has_prefix(branch, FS))
-        APPEND(a, FS);
-    if (branch->rip_relative) {
-        APPEND(a, REX_W, 0xa1); /* mov rax, [absolute] */
-        append(a, &branch->target, sizeof branch->target);
-        return;
-    }
+        APPEND(unit, FS);
     if (has_prefix(branch, ADDRESS_SIZE))
-        APPEND(a, ADDRESS_SIZE);
-    APPEND(a, REX_W | (rex_of(branch) & (REX_X | REX_B)), 0x8b, opcode[1] & 0xc7); /* mov rax, */
-    append(a, opcode + 2, end - (opcode + 2));
+        APPEND(unit, ADDRESS_SIZE);
+    if (branch->rip_relative) {
+        APPEND(unit, REX_W, 0x8b, 0x00); /* mov rax, [rax] */
+    } else {
+        APPEND(unit, REX_W | (rex_of(branch) & (REX_X | REX_B)), 0x8b, opcode[1] & 0xc7);
+        append(unit, opcode + 2, end - (opcode + 2)); /* mov rax, the branch's operand */
+    }
 }

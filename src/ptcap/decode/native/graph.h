@@ -8,10 +8,13 @@
 #include "containers.h"
 
 /* How a block ends. Those up to CALL go on without a word from the trace. */
-#define ENDINGS(X)                                                                               \
-    X(FALL)                                                                                      \
-    X(PTWRITE) X(MOV_CR3) X(JUMP) X(CALL) X(CONDITIONAL) X(RETURN) X(INDIRECT_JUMP)              \
-        X(INDIRECT_CALL) X(FAR_JUMP) X(FAR_CALL) X(FAR_RETURN) X(VM_ENTRY) X(MISSING) X(INVALID) \
+#define ENDINGS(X)                                                                             \
+    X(FALL)                                                                                    \
+    X(PTWRITE)                                                                                 \
+    X(MOV_CR3)                                                                                 \
+    X(JUMP)                                                                                    \
+    X(CALL) X(CONDITIONAL) X(RETURN) X(INDIRECT_JUMP) X(INDIRECT_CALL) X(FAR_JUMP) X(FAR_CALL) \
+        X(FAR_RETURN) X(VM_ENTRY) X(MISSING) X(INVALID)                                        \
             X(STRADDLING) /* these have no instructions */
 
 typedef enum {

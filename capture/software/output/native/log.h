@@ -1,0 +1,58 @@
+/*
+ * A thread's log of the paths that it took, as both engines write it.
+ *
+ * A path starts where the one before it led, passes some conditional branches, and ends. An entry
+ * needs no table to be understood, and a NEAR one holds no address: so one translation of some
+ * code serves wherever that code is loaded. Each entry starts with a word:
+ *
+ *      31           24 23            8 7     4 3        1     0
+ *     |     size      |    length     | kind  | branches | taken |
+ *     |      distance, if NEAR        |
+ *
+ * `taken` is the outcome of the last of the `branches`; the others are not taken. `length` is from
+ * the path's start to the end of its last instruction, which has `size` bytes.
+ *
+ * A NEAR entry is only that word. A NEAR_CALL adds the call's own displacement and the low half of
+ * the stack pointer. The others add 64 bits, an address or a TSC, and the same half.
+ */
+#pragma once
+
+#define LOG_NEAR 0          /* goes on at its start + distance */
+#define LOG_NEAR_CALL 1     /* a direct call */
+#define LOG_FAR 2           /* like NEAR, to the address */
+#define LOG_FAR_CALL 3      /* like NEAR_CALL, to the address */
+#define LOG_INDIRECT 4      /* an indirect jump */
+#define LOG_INDIRECT_CALL 5 /* an indirect call */
+#define LOG_RETURN 6        /* a near return */
+#define LOG_KERNEL 7        /* ends in an instruction that enters the kernel, at the TSC */
+#define LOG_INTERRUPT 8     /* is taken into the kernel before its first instruction */
+#define LOG_RESUME 9        /* comes back from the kernel */
+#define LOG_BORN 10         /* the code that follows is known to decoders only from the TSC */
+
+#define NEAR_SIZE 4
+#define NEAR_CALL_SIZE 12
+#define LONG_SIZE 16
+#define MOST_BRANCHES 7
+
+#ifndef __ASSEMBLER__
+#include <stdbool.h>
+#include <stdint.h>
+
+/* `rest` is the distance, or the length with the size above it. */
+static inline uint32_t log_word(unsigned kind, unsigned branches, bool taken, uint32_t rest)
+{
+    return rest << 8 | kind << 4 | branches << 1 | taken;
+}
+
+static inline unsigned kind_of(uint32_t word)
+{
+    return word >> 4 & 15;
+}
+
+static inline unsigned entry_size(uint32_t word)
+{
+    return kind_of(word) == LOG_NEAR        ? NEAR_SIZE
+           : kind_of(word) == LOG_NEAR_CALL ? NEAR_CALL_SIZE
+                                            : LONG_SIZE;
+}
+#endif

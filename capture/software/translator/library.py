@@ -1,0 +1,88 @@
+"""The shared units that a supervisor has at hand, for all its processes and recordings."""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_left, bisect_right
+from typing import NamedTuple
+
+from ptcap.capture.software.code.address_space import Region, Space
+from ptcap.capture.software.translator.disk_cache import DiskCache
+from ptcap.capture.software.translator.shared_unit import Read, Shape, SharedUnit
+
+# The least recently bound make way beyond these. A process that uses one keeps it alive.
+_MOST_UNITS, _MOST_BYTES = 256, 512 << 20
+_LOW = 1 << 31
+
+
+class _Held(NamedTuple):
+    unit: SharedUnit
+    name: str  # in the cache on disk
+
+
+class Library:
+    """Two files never share a unit here, since a page that one adds could differ in the other."""
+
+    def __init__(self, disk: DiskCache | None) -> None:
+        self._disk = disk
+        self._units: dict[tuple[object, Shape], _Held] = {}
+
+    def unit_for(self, space: Space, region: Region) -> tuple[SharedUnit, Read]:
+        """For a whole mapping of a file, or the vdso. Raises OSError if there is no memory."""
+        identity, read = _source(space, region)
+        key = identity, _shape(space, region)
+        held = self._units.pop(key, None)
+        if held and held.unit.full:
+            held = _Held(SharedUnit(key[1]), held.name)
+        elif not (held and held.unit.matches(read)):
+            name = self._disk.name_for(key[1], read) if self._disk else ""
+            unit = self._disk and self._disk.load(name, key[1])
+            held = _Held(unit if unit and unit.matches(read) else SharedUnit(key[1]), name)
+        self._units[key] = held
+        if len(self._units) > 1:
+            self._make_way()
+        return held.unit, read
+
+    def save(self) -> None:
+        for held in self._units.values():
+            self._save(held)
+
+    def _save(self, held: _Held) -> None:
+        if self._disk:
+            self._disk.save(held.name, held.unit)
+
+    def _make_way(self) -> None:
+        size = sum(held.unit.used for held in self._units.values())
+        while len(self._units) > _MOST_UNITS or size > _MOST_BYTES:
+            oldest = self._units.pop(next(iter(self._units)))
+            size -= oldest.unit.used
+            self._save(oldest)
+
+
+def can_be_shared(region: Region) -> bool:
+    is_lasting = region.file is not None or region.area.name == b"[vdso]"
+    size = region.area.end - region.area.start
+    return is_lasting and region.whole and not region.volatile and size < _LOW
+
+
+def _source(space: Space, region: Region) -> tuple[object, Read]:
+    """What tells this code from any other, and how to read it."""
+    area = region.area
+    if not (file := region.file):
+        code = space.read(area.start, area.end - area.start)
+        return code, lambda size, offset: code[offset : offset + size]
+    status = os.fstat(file.descriptor)
+    identity = status.st_dev, status.st_ino, area.offset
+    return identity, lambda size, offset: os.pread(file.descriptor, size, area.offset + offset)
+
+
+def _shape(space: Space, region: Region) -> Shape:
+    start, end = region.area.start, region.area.end
+    boundaries = space.boundaries
+    inside = boundaries[bisect_right(boundaries, start) : bisect_left(boundaries, end)]
+    return Shape(
+        size=end - start,
+        fixed_at=start if end < _LOW else 0,
+        boundaries=tuple(address - start for address in inside),
+        triggers=tuple(sorted(at - start for at in space.triggers if start <= at < end)),
+    )

@@ -1,0 +1,92 @@
+"""The translations of one file's code, which serve any process that maps it, at any address."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from ptcap.capture.software.code.address_space import LONGEST_INSTRUCTION, PAGE
+from ptcap.capture.software.translator import _native
+from ptcap.capture.software.translator.unit import Code, Kind, Unit, code_to_translate
+
+# Gives so many bytes of the code, from an offset in it.
+Read = Callable[[int, int], bytes]
+
+_EXPANSION = 16  # the most that the translations may take, for each byte of the code
+_LEAST, _MOST = 512 << 10, 256 << 20
+
+
+class Shape(NamedTuple):
+    """All that translations depend on, but for the code's bytes. Places are offsets in the code."""
+
+    size: int
+    fixed_at: int  # the address of code that lies too low to be anywhere else, or else 0
+    boundaries: tuple[int, ...]  # which no block may cross
+    triggers: tuple[int, ...]  # where no block may start
+
+
+class SharedUnit(Unit):
+    """It keeps each page that it has translated from, and serves only code that has the same."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.size = min(max(_EXPANSION * shape.size, _LEAST), _MOST)
+        self.descriptor = os.memfd_create("ptcap")
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, self.size)
+        super().__init__(mmap.mmap(self.descriptor, self.size))
+        self.pages: dict[int, bytes] = {}  # by offset
+        self.traps = 0  # that have added to it, since it was loaded or saved
+        kind = Kind.FIXED if shape.fixed_at else Kind.RELOCATABLE
+        buckets = 1 << (self.size >> 12).bit_length()
+        self._start_afresh(kind, shape.fixed_at, shape.size, buckets)
+
+    @property
+    def full(self) -> bool:
+        return self.room < 2 * _native.LARGEST_TRANSLATION
+
+    def matches(self, read: Read) -> bool:
+        return all(_page(read, offset) == page for offset, page in self.pages.items())
+
+    def entry(self, ip: int, read: Read, needs_landing: bool) -> int:
+        """The offset of the translation of `ip`, or 0 if that instruction must be stepped."""
+        if offset := _native.find(self.tables, ip, needs_landing):
+            return offset
+        before = self.used
+        offset = self._translate(ip, needs_landing, partial(self._code_at, read))
+        self.traps += self.used != before
+        return offset
+
+    def _code_at(self, read: Read, ip: int, _: bool) -> tuple[Code, bool] | None:
+        """The page of `ip` and the start of the next, as far as the boundaries on either side."""
+        shape = self.shape
+        place = ip - shape.fixed_at
+        first = place & -PAGE
+        if place in shape.triggers or not (code := self._keep_page(read, first)):
+            return None
+        if place + LONGEST_INSTRUCTION > first + PAGE < shape.size:
+            code += self._keep_page(read, first + PAGE)[:LONGEST_INSTRUCTION]
+        edges = (0, *shape.boundaries, shape.size)
+        index = bisect_right(edges, place)
+        start = max(first, edges[index - 1] + (edges[index - 1] in shape.triggers))
+        code = code[start - first : edges[index] - first]
+        return code_to_translate(code, shape.fixed_at + start, 0, can_change=False), False
+
+    def _keep_page(self, read: Read, offset: int) -> bytes:
+        if offset not in self.pages and (page := _page(read, offset)):
+            self.pages[offset] = page
+        return self.pages.get(offset, b"")
+
+
+def _page(read: Read, offset: int) -> bytes:
+    """As a process sees it: the end of a file's last page is zeros, and beyond that is nothing."""
+    with contextlib.suppress(OSError):
+        if page := read(PAGE, offset):
+            return page.ljust(PAGE, b"\0")
+    return b""
