@@ -17,12 +17,12 @@ PACKAGES = {
 EXTENSIONS = [
     Extension(
         f"{name}._native",
-        sources=sorted(map(str, folder.glob("native/*.[cS]"))),
-        depends=sorted(map(str, folder.glob("native/*.[hs]"))),
+        sources=sorted(map(str, folder.glob("native/**/*.[cS]"))),
+        depends=sorted(map(str, folder.glob("native/**/*.[hs]"))),
         extra_compile_args=["-O2", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden"],
     )
     for name, folder in PACKAGES.items()
-    if any(folder.glob("native/*.c"))
+    if any(folder.glob("native/**/*.c"))
 ]
 
 

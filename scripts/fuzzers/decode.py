@@ -9,11 +9,10 @@ from array import array
 from pathlib import Path
 
 from ptcap import decode
-from ptcap.answers.timeline import ENDLESS, LENGTHS, Begin, End, Timeline
+from ptcap.answers.timeline import Begin, End, Timeline
 from ptcap.decode import _native as native
 from ptcap.decode.code_regions import Names, Region
-from ptcap.decode.following import RECORD
-from ptcap.decode.stack import Stack
+from ptcap.decode.records import frames_in
 from ptcap.elf import Symbol, SymbolTable
 from scripts.fuzzers import PADDING, is_chosen
 from tests.decode.machine import Machine
@@ -79,49 +78,56 @@ class _Host:
     def is_filtered_out(self, address):
         return bool(address & 16)
 
+    lands_at = staticmethod(lambda return_address, address: bool((return_address ^ address) & 1))
+    handovers = dict
+
+
+def _pointers(settings, trace):
+    """For half the inputs, one of a few stack pointers at every other offset."""
+    words = array("Q")
+    for offset in range(0, len(trace) if settings & 1 else 0, 2):
+        words.extend([1 << 63 | offset, 0x8000 + 8 * (trace[offset] % 16)])
+    return words
+
 
 def _follow(settings, code, trace):
+    outputs, pointers = {}, _pointers(settings, trace)
     host, errata, totals = _Host(code), settings & 15, set()
     for mode in (MODES[(len(trace) + step) % len(MODES)] for step in (0, 1)):
         clock = 0, settings >> 4, 168, settings >> 6, 20
-        flow = native.Flow(trace, host, mode, len(trace), errata, True, clock, 0, (BASE,))
+        flow = native.Flow(trace, host, mode, len(trace), errata, True, clock, 0, (BASE,), pointers)
         until, taken = 0, []
         while (stop := flow.run(until)) != native.STOP_END:
             if stop == native.STOP_CONTEXT:
                 until = min(flow.now + 5000, 2**64 - 1)
                 flow.leave_thread() if until & 1 else flow.forget(BASE, BASE)
             taken.append(flow.take())
-        logs, _, instructions = zip(*taken, flow.take(), strict=True)
-        totals.add(sum(instructions))
+        outputs[mode] = [*taken, flow.take()]
+        totals.add(sum(instructions for _, _, instructions in outputs[mode]))
         flow.take_coverage()
-        if mode == native.MODE_CALLS:
-            _sift(settings, logs)
     assert len(totals) == 1
+    _assert_stacks_agree(outputs)
     counts = memoryview(native.count_packets(trace, errata)[0]).cast("Q")
     assert sum(counts[1::2]) == len(trace)
     assert sum(counts[::2]) == len(list(native.Packets(trace, errata)))
     native.find_cut(trace, errata, True)
 
 
-def _sift(settings, logs):
-    """Whichever calls the sieve drops, the rest leave the same stack."""
-    whole, sifted = Stack(), Stack()
-    limits, counts = array("Q", LENGTHS), array("Q", bytes(8 * len(LENGTHS)))
-    least = (0, 5, 500, ENDLESS)[settings >> 1 & 3]
-    rules = settings & 1, least, least, (20, 200) if settings & 8 else (0, ENDLESS)
-    for log in logs:
-        _apply(whole, log)
-        while log:
-            running = sifted.functions[-1] if sifted.functions else 0
-            kept, taken = native.sift_calls(log, running, *rules, limits, counts)
-            _apply(sifted, kept)
-            log = log[taken:]
-        assert (sifted.functions, sifted.returns) == (whole.functions, whole.returns)
-
-
-def _apply(stack, log):
-    for record in RECORD.iter_unpack(log):
-        stack.transfer(*record[:5])
+def _assert_stacks_agree(outputs):
+    """Summaries of a piece leave the same stack, and the same counts, as each of its transfers."""
+    results = []
+    for mode in outputs.keys() & {native.MODE_CALLS, native.MODE_TOTALS, native.MODE_TREE}:
+        tally = native.Tally(True)
+        spans = native.Spans(lambda function: function % 5 - 1, (0, 1, 0, 0, 0), least=5)
+        stack = native.Stack(_Host, 1 << 20, True, tally, spans)
+        for log, bulk, instructions in outputs[mode]:
+            stack.follow(log, bulk)
+            stack.move_on(instructions, 0)
+        frames = frames_in(stack.frames())
+        stack.clear()
+        totals = {(*row[:3], row[4]) for row in struct.iter_unpack("<7Q", tally.take()[0])}
+        results.append((frames, totals))
+    assert results[1:] == results[:-1]
 
 
 @functools.cache

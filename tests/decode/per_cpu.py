@@ -77,6 +77,8 @@ def replay(directory, seed, cpu_wide):
                 tracer.psb_if_due(flow[0]) if tracer.is_on else tracer.enable(flow[0])
                 run_one(tracer, flow.popleft(), flow[0] if flow else 0)
                 tracer.wait(TICKS_PER_INSTRUCTION)
+                if not tracer.is_on:  # a system call ends the turn
+                    break
         if tracer.is_on:
             tracer.disable(before=flow[0])
         now = tracer.now + 1000

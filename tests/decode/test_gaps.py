@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ptcap import decode
-from ptcap.decode import model, stack
+from ptcap.decode import model
+from ptcap.decode.stacks import thread_stack
 from ptcap.elf import Elf
 from ptcap.reader.perfdata import writer
 from tests.decode.listings import BASE, Scene
@@ -206,7 +207,7 @@ def test_thousands_of_versions_of_a_page(tmp_path):
 
 def test_limits_keep_the_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(model, "KEPT_GAPS", 3)
-    monkeypatch.setattr(stack, "MAX_DEPTH", 5)
+    monkeypatch.setattr(thread_stack, "MAX_DEPTH", 5)
     packets = "psb:Inner " + "tnt:n tip:Inner ovf fup:Inner " * 20
     session = Scene(SCENE).session(tmp_path / "s", packets)
     profile = decode.profile(session)

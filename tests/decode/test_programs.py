@@ -103,7 +103,7 @@ def test_one_thread_alone():
 @pytest.mark.parametrize(
     ("case", "stacks"),
     [
-        ("tail_calls", ["tail_calls callee", "tail_calls"]),
+        ("tail_calls", ["tail_calls middle callee", "tail_calls"]),
         ("long_jump", ["long_jump"]),
         ("exception", ["exception guarded", "exception", "exception"]),
         ("signal_returns", ["signal_returns handler", "signal_returns"]),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
-from ptcap.decode.following import Follower, Scene, Slice
+from ptcap.decode.following import Follower, SessionContext, Slice
 from ptcap.decode.model import Gaps, Image
 from ptcap.decode.pieces import Piece
 from ptcap.decode.schedule import Progress, all_pieces, eagerly, lazily, no_such_thread
@@ -100,7 +100,7 @@ def coverage(
     progress: Progress | None = None,
 ) -> Coverage:
     """Decode the whole session into counts of blocks and edges. The options are `profile`'s."""
-    scene, total, gaps = Scene(session), _Counts(Counter(), Counter(), Counter()), Gaps()
+    context, total, gaps = SessionContext(session), _Counts(Counter(), Counter(), Counter()), Gaps()
     ran: Counter[int] = Counter()
 
     def absorb(counts: _Counts) -> None:
@@ -110,14 +110,11 @@ def coverage(
 
     wanted = all_pieces(session, tid=tid)
     if tid is not None and any(stream.tid is None for stream in session.streams):
-        parts = _of_one_thread(scene, wanted, tid, absorb, progress)
+        parts = _of_one_thread(context, wanted, tid, absorb, progress)
     else:
-        parts = eagerly(scene, native.MODE_COVERAGE, wanted, _count, absorb, executor, progress)
+        parts = eagerly(context, native.MODE_COVERAGE, wanted, _count, absorb, executor, progress)
     for part in parts:
-        if gap := scene.opening_gap(part, ran[part.tid]):
-            gaps.add(gap)
-        for record in part.records():
-            gaps.add(scene.gap(part, record, ran[part.tid]))
+        context.add_gaps(part, ran[part.tid], gaps)
         ran[part.tid] += part.instructions
     if tid is not None and tid not in ran:
         raise no_such_thread(tid)
@@ -126,7 +123,7 @@ def coverage(
 
 
 def _of_one_thread(
-    scene: Scene,
+    context: SessionContext,
     wanted: list[Piece],
     tid: int,
     absorb: Callable[[_Counts], None],
@@ -134,7 +131,7 @@ def _of_one_thread(
 ) -> Iterator[Slice]:
     """Where threads share a stream, the counts are taken at every switch, in this process."""
     done, total = 0, sum(piece.size for piece in wanted)
-    for part, follower in lazily(scene, native.MODE_COVERAGE, wanted):
+    for part, follower in lazily(context, native.MODE_COVERAGE, wanted):
         if part.tid == tid:
             absorb(_count(follower))
             yield part

@@ -9,18 +9,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
-from ptcap.decode.following import Follower, Scene, Slice
+from ptcap.decode.following import Follower, SessionContext
 from ptcap.decode.model import Function, Gaps, has_hardware_time
 from ptcap.decode.schedule import Progress, all_pieces, eagerly, no_such_thread
-from ptcap.decode.stack import ASSUMED, CALLED, Stack
+from ptcap.decode.stacks.thread_stack import ThreadStack
+from ptcap.errors import UsageError
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from ptcap.reader import Clock, Session
 
-_NODE = struct.Struct("<5Q")  # Node, of tree.h
-_INHERITED = (1 << 64) - 1
+_TOTAL = struct.Struct("<6Q8x")  # Total, of stacks/tally.h
 
 
 class FunctionProfile(NamedTuple):
@@ -67,7 +67,13 @@ class Profile:
         threads: list[ThreadProfile],
         gaps: Gaps,
         clock: Clock | None,
+        totals: bytes = b"",
+        guesses: int = 0,
     ) -> None:
+        """`nodes` and `totals` are a tally's. One of them may be empty."""
+        self.guesses = guesses
+        """How often the trace left open which frame a branch led to. Own counts stay exact."""
+        self._totals = totals
         self.threads = threads
         self.instructions = sum(thread.instructions for thread in threads)
         self.gaps = gaps
@@ -82,32 +88,11 @@ class Profile:
 
     @cached_property
     def functions(self) -> list[FunctionProfile]:
-        parents, ids, calls, own, inclusive, ticks, inclusive_ticks = self._columns
-        first_child, next_sibling = [0] * len(parents), [0] * len(parents)
-        for node in range(1, len(parents)):
-            next_sibling[node], first_child[parents[node]] = first_child[parents[node]], node
-        sums = {function: [0] * 5 for function in set(ids[1:])}
-        open_functions: set[int] = set()
-        pending = [first_child[0]]  # nodes to visit, and negated, those whose function closes
-        while pending:
-            node = pending.pop()
-            if node <= 0:
-                open_functions.discard(ids[-node])
-                continue
-            pending.append(next_sibling[node])
-            total = sums[ids[node]]
-            total[0] += calls[node]
-            total[1] += own[node]
-            total[3] += ticks[node]
-            if ids[node] not in open_functions:
-                total[2] += inclusive[node]
-                total[4] += inclusive_ticks[node]
-                open_functions.add(ids[node])
-                pending.append(-node)
-            pending.append(first_child[node])
+        rows = _TOTAL.iter_unpack(self._totals or _totals_of(self._nodes))
         entries = [
-            FunctionProfile(self._names[f], t[0], t[1], t[2], self._time(t[3]), self._time(t[4]))
-            for f, t in sums.items()
+            FunctionProfile(self._names[f], calls, own, inclusive, *map(self._time, (ticks, total)))
+            for f, calls, own, ticks, inclusive, total in rows
+            if f
         ]
         return sorted(entries, key=lambda entry: (-entry.instructions, entry.function))
 
@@ -116,7 +101,7 @@ class Profile:
         """The call tree of all threads together: its outermost functions."""
         roots: list[CallNode] = []
         families = [roots]
-        rows = zip(*(column[1:] for column in self._columns), strict=True)
+        rows = zip(*(column[1:] for column in _columns_of(self._tree())), strict=True)
         for parent, function, calls, own, inclusive, ticks, inclusive_ticks in rows:
             times = self._time(ticks), self._time(inclusive_ticks)
             node = CallNode(self._names[function], calls, own, inclusive, *times)
@@ -136,78 +121,46 @@ class Profile:
                 yield depth, node
                 pending += [(depth + 1, child) for child in reversed(node.children)]
 
-    @cached_property
-    def _columns(self) -> tuple[list[int], ...]:
-        words = memoryview(self._nodes).cast("Q")
-        parents, ids, calls, own, ticks = (words[column::5].tolist() for column in range(5))
-        inclusive, inclusive_ticks = own.copy(), ticks.copy()
-        for node in range(len(parents) - 1, 0, -1):
-            inclusive[parents[node]] += inclusive[node]
-            inclusive_ticks[parents[node]] += inclusive_ticks[node]
-        return parents, ids, calls, own, inclusive, ticks, inclusive_ticks
+    def _tree(self) -> bytes:
+        if not self._nodes:
+            raise UsageError("the profile has no call tree", remedy="make it with tree=True")
+        return self._nodes
 
     def _time(self, ticks: int) -> int | None:
         return ticks * self._clock.mult >> self._clock.shift if self._clock else None
 
 
-class ThreadTree(Stack):
-    """One thread's part of the call tree, which joins `total` whenever the stack is cleared."""
+def _totals_of(nodes: bytes) -> bytes:
+    """Those that a tally would have given for this tree."""
+    parents, ids, calls, own, inclusive, ticks, inclusive_ticks = _columns_of(nodes)
+    children: list[list[int]] = [[] for _ in parents]
+    for node in range(1, len(parents)):
+        children[parents[node]].append(node)
+    sums = {function: [0] * 5 for function in ids}
+    open_functions: set[int] = set()
+    pending = children[0]  # nodes to visit, and negated, those whose function closes
+    while pending:
+        if (node := pending.pop()) < 0:
+            open_functions.discard(ids[-node])
+            continue
+        figures = [calls[node], own[node], ticks[node], 0, 0]
+        if ids[node] not in open_functions:
+            figures[3:] = inclusive[node], inclusive_ticks[node]
+            open_functions.add(ids[node])
+            pending.append(-node)
+        sums[ids[node]] = [*map(sum, zip(sums[ids[node]], figures, strict=True))]
+        pending += children[node]
+    return b"".join(_TOTAL.pack(function, *figures) for function, figures in sums.items())
 
-    def __init__(self, total: native.Tree) -> None:
-        super().__init__()
-        self.instructions = 0
-        self.was_interrupted = False
-        self.word_bits = 64
-        self.tsc = 0
-        self._total = total
-        self._tree = native.Tree()
-        self._inner: list[tuple[native.Tree, int]] = []  # each with the caller found for it
-        self._nodes = [0]
-        self._unseated = 0, ASSUMED
 
-    def entered(self, function: int, called: bool) -> None:
-        self._nodes.append(self._tree.child(self._nodes[-1], function, called))
-
-    def left(self, function: int) -> None:
-        self._nodes.pop()
-
-    def found_caller(self, function: int) -> None:
-        self._inner.append((self._tree, function))
-        self._tree = native.Tree()
-
-    def clear(self) -> None:
-        super().clear()
-        place = 0
-        for tree, caller in reversed([*self._inner, (self._tree, 0)]):
-            place = self._total.child(place, caller, 0) if caller else 0
-            nodes = tree.nodes()
-            self._total.graft(place, nodes, 0, len(nodes) // _NODE.size)
-        self._tree, self._inner = native.Tree(), []
-
-    def add(self, scene: Scene, part: Slice, gaps: Gaps) -> None:
-        self.begin(part)
-        if gap := scene.opening_gap(part, self.instructions):
-            gaps.add(gap)
-        for record in part.records():
-            kind, flags, address, subject, other, _, tsc = record
-            if kind == native.RECORD_GRAFT:
-                self._tree.graft(self._nodes[-1], part.bulk, subject, other)
-            elif kind == native.RECORD_FRAME:
-                frame = self._unseated if other == _INHERITED else (other, CALLED)
-                self.push(subject, *frame, False)
-            elif kind == native.RECORD_UNSEAT:
-                self._unseated = self.pop()
-            else:
-                if kind == native.RECORD_GAP:
-                    gaps.add(scene.gap(part, record, self.instructions))
-                elif kind == native.RECORD_RESUME and 0 < self.tsc < tsc and not self.is_lost:
-                    self._tree.wait_at(self._nodes[-1], tsc - self.tsc)
-                self.was_interrupted = kind == native.RECORD_SUSPEND and bool(flags)
-                if self.was_interrupted:
-                    self.word_bits = flags
-                self.transfer(kind, flags, address, subject, other)
-            self.tsc = max(self.tsc, tsc)
-        self.instructions += part.instructions
+def _columns_of(nodes: bytes) -> tuple[list[int], ...]:
+    words = memoryview(nodes).cast("Q")
+    parents, ids, calls, own, ticks = (words[column::5].tolist() for column in range(5))
+    inclusive, inclusive_ticks = own.copy(), ticks.copy()
+    for node in range(len(parents) - 1, 0, -1):
+        inclusive[parents[node]] += inclusive[node]
+        inclusive_ticks[parents[node]] += inclusive_ticks[node]
+    return parents, ids, calls, own, inclusive, ticks, inclusive_ticks
 
 
 def profile(
@@ -216,33 +169,39 @@ def profile(
     tid: int | None = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
+    inline: bool = False,
+    tree: bool = True,
 ) -> Profile:
     """Decode the whole session, or one thread of it, into counts by function and by call path.
 
     Pieces of the trace run on `executor`, if there is one, with the same result. `progress` is
-    called with the bytes done and their total.
+    called with the bytes done and their total. With `inline`, inlined calls are frames. Without
+    `tree` there are no call paths, which on a large program saves much time and memory.
     """
-    scene, total, gaps = Scene(session), native.Tree(), Gaps()
-    names: dict[int, Function] = {}
-    trees: dict[int, ThreadTree] = {}
-    pids: dict[int, int] = {}
-    wanted = all_pieces(session, tid=tid)
-    mode = native.MODE_PROFILE
-    for part in eagerly(scene, mode, wanted, Follower.functions, names.update, executor, progress):
+    context, tally, gaps = SessionContext(session, inline=inline), native.Tally(tree), Gaps()
+    stacks: dict[int, ThreadStack] = {}
+    wanted, names = all_pieces(session, tid=tid), context.functions
+    mode = native.MODE_TREE if tree else native.MODE_TOTALS
+    for part in eagerly(
+        context, mode, wanted, Follower.functions, names.update, executor, progress
+    ):
         if tid in (None, part.tid):
-            if part.tid not in trees:
-                trees[part.tid] = ThreadTree(total)
-            trees[part.tid].add(scene, part, gaps)
-            pids[part.tid] = part.pid
-    if tid is not None and not trees:
+            if part.tid not in stacks:
+                stacks[part.tid] = ThreadStack(context, part, tally)
+            context.add_gaps(part, stacks[part.tid].instructions, gaps)
+            stacks[part.tid].follow(part)
+    if tid is not None and not stacks:
         raise no_such_thread(tid)
-    for tree in trees.values():
-        tree.clear()
+    for stack in stacks.values():
+        stack.engine.clear()
     called = {thread.tid: thread.name for thread in session.threads}
     threads = [
-        ThreadProfile(pids[thread], thread, called.get(thread), tree.instructions)
-        for thread, tree in sorted(trees.items())
-        if tree.instructions
+        ThreadProfile(stack.pid, thread, called.get(thread), stack.instructions)
+        for thread, stack in sorted(stacks.items())
+        if stack.instructions
     ]
     clock = session.clock if has_hardware_time(session) else None
-    return Profile(total.nodes(), names, threads, gaps, clock)
+    totals, nodes = tally.take()
+    names = {f: context.function(f) for f, *_ in _TOTAL.iter_unpack(totals) if f}
+    guesses = sum(stack.engine.guesses for stack in stacks.values())
+    return Profile(nodes, names, threads, gaps, clock, totals, guesses)

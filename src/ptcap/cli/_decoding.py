@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from ptcap.cli import _show
+from ptcap.elf.short_names import shorten
 from ptcap.text import plural
 
 if TYPE_CHECKING:
-    from ptcap.decode import Gap, Gaps
+    from ptcap.decode import Function, Gap, Gaps
     from ptcap.reader import Session
 
 LISTED_GAPS = 3  # of each kind
@@ -87,5 +88,6 @@ def table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> It
         ).rstrip()
 
 
-def shortened(name: str, width: int) -> str:
-    return name if len(name) <= width else f"{name[: width - 3]}..."
+def label(function: Function, width: int) -> str:
+    """Its name, for people."""
+    return shorten(function.name, width) + " (inlined)" * (function.kind == "inline")

@@ -7,7 +7,8 @@
         print(entry.function.name, entry.calls, entry.instructions)
 
 `packets`, `instructions`, `blocks`, `calls` and `ptwrites` are lazy iterators. `profile`,
-`coverage` and `history` sum a trace up. Whatever could not be decoded is a `Gap`.
+`coverage` and `history` sum a trace up, `call_tables` gives its calls as columns, and a `Cursor`
+goes to any place in it. Whatever could not be decoded is a `Gap`.
 """
 
 from __future__ import annotations
@@ -20,11 +21,13 @@ _NAMES = {
     "answers.coverage": "Coverage Edge Span coverage",
     "elf.source_lines": "LineRange SourceLine",
     "decode.image_files": "ImageFile open_image",
-    "decode.iterators": "Block Enter Instruction Leave Ptwrite "
-    "addresses blocks calls instructions ptwrites",
+    "decode.iterators": "Block Instruction Ptwrite addresses blocks instructions ptwrites",
+    "decode.stacks.calls": "CallTable Enter Leave call_tables calls",
+    "decode.stacks.cursor": "Cursor Position",
+    "decode.stacks.places": "Frame Place",
     "decode.model": "Function Gap Gaps Image has_hardware_time",
     "answers.profile": "CallNode FunctionProfile Profile ThreadProfile profile",
-    "answers.history": "Frame Place Step ThreadHistory history",
+    "answers.history": "Step ThreadHistory history",
     "decode.packet_scan": "Packet PacketCount packet_counts packets",
 }
 
@@ -33,8 +36,6 @@ if TYPE_CHECKING:
     from ptcap.answers.coverage import Edge as Edge
     from ptcap.answers.coverage import Span as Span
     from ptcap.answers.coverage import coverage as coverage
-    from ptcap.answers.history import Frame as Frame
-    from ptcap.answers.history import Place as Place
     from ptcap.answers.history import Step as Step
     from ptcap.answers.history import ThreadHistory as ThreadHistory
     from ptcap.answers.history import history as history
@@ -46,13 +47,10 @@ if TYPE_CHECKING:
     from ptcap.decode.image_files import ImageFile as ImageFile
     from ptcap.decode.image_files import open_image as open_image
     from ptcap.decode.iterators import Block as Block
-    from ptcap.decode.iterators import Enter as Enter
     from ptcap.decode.iterators import Instruction as Instruction
-    from ptcap.decode.iterators import Leave as Leave
     from ptcap.decode.iterators import Ptwrite as Ptwrite
     from ptcap.decode.iterators import addresses as addresses
     from ptcap.decode.iterators import blocks as blocks
-    from ptcap.decode.iterators import calls as calls
     from ptcap.decode.iterators import instructions as instructions
     from ptcap.decode.iterators import ptwrites as ptwrites
     from ptcap.decode.model import Function as Function
@@ -64,6 +62,15 @@ if TYPE_CHECKING:
     from ptcap.decode.packet_scan import PacketCount as PacketCount
     from ptcap.decode.packet_scan import packet_counts as packet_counts
     from ptcap.decode.packet_scan import packets as packets
+    from ptcap.decode.stacks.calls import CallTable as CallTable
+    from ptcap.decode.stacks.calls import Enter as Enter
+    from ptcap.decode.stacks.calls import Leave as Leave
+    from ptcap.decode.stacks.calls import call_tables as call_tables
+    from ptcap.decode.stacks.calls import calls as calls
+    from ptcap.decode.stacks.cursor import Cursor as Cursor
+    from ptcap.decode.stacks.cursor import Position as Position
+    from ptcap.decode.stacks.places import Frame as Frame
+    from ptcap.decode.stacks.places import Place as Place
     from ptcap.elf.source_lines import LineRange as LineRange
     from ptcap.elf.source_lines import SourceLine as SourceLine
 else:

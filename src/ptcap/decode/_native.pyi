@@ -1,5 +1,5 @@
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeAlias
 
 from typing_extensions import Buffer
 
@@ -23,14 +23,15 @@ ENDS_INVALID: int
 ENDS_STRADDLING: int
 MODE_ADDRESSES: int
 MODE_BLOCKS: int
-MODE_CALLS: int
-MODE_PROFILE: int
 MODE_COVERAGE: int
 MODE_PTWRITES: int
+MODE_CALLS: int
+MODE_TOTALS: int
+MODE_TREE: int
 RECORD_CALL: int
-RECORD_RETURN: int
 RECORD_JUMP: int
-RECORD_UNWIND: int
+RECORD_INDIRECT_JUMP: int
+RECORD_RETURN: int
 RECORD_TRAP: int
 RECORD_UNTRAP: int
 RECORD_RESUME: int
@@ -39,9 +40,31 @@ RECORD_EXIT: int
 RECORD_GAP: int
 RECORD_BLOCK: int
 RECORD_PTWRITE: int
-RECORD_GRAFT: int
-RECORD_UNSEAT: int
-RECORD_FRAME: int
+RECORD_INLINED: int
+RECORD_POINTER: int
+RECORD_SLOT: int
+RECORD_SUMMARY: int
+FRAME_BOTTOM: int
+FRAME_CALLED: int
+FRAME_ASSUMED: int
+FRAME_HANDLER: int
+FRAME_RESTORER: int
+FRAME_TRAPPED: int
+FRAME_TAIL: int
+FRAME_INLINED: int
+FRAME_GUESSED: int
+SPAN_UNWANTED: int
+SPAN_SYSTEM_CALL: int
+SPAN_INTERRUPTION: int
+SPAN_ENTER: int
+SPAN_LEAVE: int
+SPAN_GAP: int
+SPAN_CALLED: int
+SPAN_SUSPENDED: int
+SPAN_UNFINISHED: int
+SPAN_HAS_GAP: int
+THREAD_INTERRUPTED: int
+THREAD_LOST: int
 GAP_OVERFLOW: int
 GAP_MISSING_CODE: int
 GAP_BAD_INSTRUCTION: int
@@ -51,6 +74,10 @@ GAP_UNKNOWN_RETURN: int
 BLOCK_ENTRY: int
 BLOCK_VAGUE: int
 BLOCK_NOWHERE: int
+BLOCK_STUB: int
+BLOCK_BINDER: int
+BLOCK_SAVES: int
+BLOCK_SWITCHES: int
 STOP_END: int
 STOP_FULL: int
 STOP_CONTEXT: int
@@ -60,13 +87,19 @@ ERRATUM_SKD022: int
 ERRATUM_SKL014: int
 ERRATUM_SKZ84: int
 
+_Block: TypeAlias = tuple[bytes, int, int, int, int] | tuple[bytes, int, int, int, int, bytes]
+
 class Graph:
     """The blocks of `size` bytes of code. A subclass disassembles them."""
 
+    size: int
     bytes_held: int
     def __init__(self, size: int, /) -> None: ...
-    def disassemble(self, offset: int, word_bits: int, /) -> tuple[bytes, int, int, int, int]:
-        """The instructions' lengths, the ending, a direct target, the function and the flags."""
+    def disassemble(self, offset: int, word_bits: int, /) -> _Block:
+        """The instructions' lengths, the ending, a direct target, the function and the flags.
+
+        Where inlined calls are frames, each Scope of graph.h follows.
+        """
 
 class _Host(Protocol):
     def locate(self, address: int, straddling: bool, /) -> tuple[Graph, int]:
@@ -90,6 +123,8 @@ class Flow:
         clock: tuple[int, int, int, int, int],
         time: int,
         returns: tuple[int, ...],
+        pointers: Buffer = b"",
+        origin: int = 0,
     ) -> None: ...
     def run(self, until: int, /) -> int:
         """Go on until the end, until the output is full, or until the time is `until`."""
@@ -105,15 +140,96 @@ class Flow:
     def returns(self) -> tuple[bytes, int, bool, bool]:
         """The stack of compressed returns, and its `borrowed`, `severed` and `wanting`."""
 
-class Tree:
-    """A call tree, whose root is node 0."""
+class Tally:
+    """Counts by function, and with `has_tree` by call path, that stacks add to when cleared."""
 
-    def child(self, parent: int, function: int, calls: int, /) -> int: ...
-    def wait_at(self, node: int, time: int, /) -> None: ...
-    def graft(self, at: int, nodes: bytes, first: int, stop: int, /) -> None:
-        """Add the subtree in nodes[first:stop], whose root stands for node `at`."""
+    def __init__(self, has_tree: bool, /) -> None: ...
+    def take(self) -> tuple[bytes, bytes]:
+        """Each Total and each Node, of stacks/tally.h. The first of both stands for no function."""
 
-    def nodes(self) -> bytes: ...
+class Spans:
+    """Hears of one stack's frames, and keeps those that pass its filter as events or as rows.
+
+    A position is the thread's instructions, plus its waits of `least_wait` or more if it
+    `draws_waits`. `by_time`, it is the nanoseconds since `origin`. Given the `callers` of an
+    earlier pass, it opens each of them at the start of the stack that returned to it.
+    """
+
+    callers: list[list[int]]
+    position: int
+    too_deep: int
+    def __init__(
+        self,
+        number_of: Callable[[int], int],
+        clock: tuple[int, int, int, int, int],
+        as_rows: bool = False,
+        least: int = 0,
+        deepest: int = ...,
+        window: tuple[int, int] = ...,
+        least_wait: int = 0,
+        draws_waits: bool = False,
+        by_time: bool = False,
+        origin: int = 0,
+        callers: list[list[int]] | None = None,
+    ) -> None: ...
+    def take(self) -> bytes:
+        """Each SpanEvent since the last call, or at the end each SpanRow, of stacks/spans.h."""
+
+    def too_short(self) -> bytes:
+        """A word for each class of length: from 0, 1, 2, 5, 10, 20 and so on."""
+
+class Parking:
+    """Suspended stacks, for the threads of a survey to share."""
+
+class _StackHost(Protocol):
+    def lands_at(self, return_address: int, address: int, /) -> bool:
+        """Whether an exception that passes through that call lands at `address`."""
+
+    def handovers(self) -> dict[int, bytes]:
+        """By the offset of a branch, the frames that it takes over from another thread."""
+
+class Stack:
+    """A thread's whole stack. With `parking` it surveys: it notes its `handovers`."""
+
+    instructions: int
+    tsc: int
+    state: int
+    word_bits: int
+    expected: int
+    first_was_call: int
+    guesses: int
+    handovers: dict[int, bytes] | None
+    bytes_held: int
+    def __init__(
+        self,
+        host: _StackHost,
+        deepest: int,
+        has_pointers: bool,
+        tally: Tally | None = None,
+        spans: Spans | None = None,
+        parking: Parking | None = None,
+    ) -> None: ...
+    def follow(
+        self,
+        log: bytes,
+        bulk: bytes,
+        start: int = 0,
+        instructions: int = ...,
+        tsc: int = ...,
+        is_patient: bool = False,
+    ) -> int:
+        """Apply records from `start` on, and give the index of the first that was not.
+
+        It stops at one beyond `instructions` or `tsc`. In a survey it also stops at a stack that
+        no thread has parked, though at `start` only if it `is_patient`.
+        """
+
+    def move_on(self, instructions: int, tsc: int, /) -> None:
+        """The log is done, and its slice had this many instructions."""
+
+    def clear(self) -> None: ...
+    def frames(self) -> bytes: ...
+    def copy(self, host: _StackHost, /) -> Stack: ...
 
 class Packets:
     """The offset, size, kind, value and detail of each packet."""
@@ -126,20 +242,3 @@ def count_packets(data: Buffer, errata: int, /) -> tuple[bytes, int]:
 
 def find_cut(data: Buffer, errata: int, has_branches: bool, /) -> tuple[int, int] | None:
     """The start and the end of the first PSB+ in the midst of running code."""
-
-def sift_calls(
-    log: Buffer,
-    function: int,
-    by_time: bool,
-    least: int,
-    least_wait: int,
-    window: tuple[int, int],
-    limits: Buffer,
-    counts: Buffer,
-    /,
-) -> tuple[bytes, int]:
-    """Drop the calls that are short or outside the window, up to the first RESUME that is kept.
-
-    Returns the other records and the bytes read. Each short call in the window is added to the
-    word of `counts` for the last of `limits` that it reaches.
-    """

@@ -13,6 +13,7 @@ from typing import TypeVar, cast
 from ptcap.decode import _native as native
 from ptcap.decode import x86
 from ptcap.decode.model import Function, Image
+from ptcap.decode.stacks.roles import BINDER_STARTS, role_of
 from ptcap.elf import Symbol, SymbolTable, demangle
 from ptcap.elf.file import ProgramHeader, address_of, offset_of
 
@@ -41,6 +42,7 @@ class Names:
         self._table = table or SymbolTable([])
         self._segments = segments
         self._ids: dict[Symbol, int] = {}
+        self._roles: dict[int, int] = {}
         source = os.fsencode(f"{image.filename} {image._identity} {version}")
         digest = hashlib.blake2b(source, digest_size=8).digest()
         self._rest = int.from_bytes(digest, "little") | 1
@@ -58,7 +60,8 @@ class Names:
             return self._rest, native.BLOCK_VAGUE, self._table.next_after(address) - address
         function = self._ids.get(symbol) or self._add(symbol)
         is_entry = address == symbol.address and self.functions[function].offset == offset
-        return function, native.BLOCK_ENTRY * is_entry, symbol.address + symbol.size - address
+        flags = native.BLOCK_ENTRY * is_entry | self._roles[function]
+        return function, flags, symbol.address + symbol.size - address
 
     def _add(self, part: Symbol) -> int:
         symbol = part
@@ -69,6 +72,7 @@ class Names:
         name = demangle(symbol.name, self._table.language) or f"{self.image.name}+{start:#x}"
         function = (self._rest + 2 * (start + 1)) % (1 << 64)
         self.functions[function] = Function(name, self.image, offset, symbol.size)
+        self._roles[function] = role_of(symbol.name)
         self._ids[part] = function
         return function
 
@@ -91,12 +95,14 @@ class Region(native.Graph):
         self.code = code
         self._flags = flags
 
-    def disassemble(self, offset: int, word_bits: int, /) -> tuple[bytes, int, int, int, int]:
+    def disassemble(self, offset: int, word_bits: int, /) -> native._Block:
         function, flags, extent = self.names.at(self.offset + offset)
         limit = min(extent, PAGE - (self.offset + offset) % PAGE)
         code = self.code[offset : offset + limit + x86.LONGEST_INSTRUCTION]
         if not code or self.code.startswith(_HOLE, offset):
             return b"", native.ENDS_MISSING, 0, function, flags | self._flags
+        if flags & native.BLOCK_STUB and code.startswith(BINDER_STARTS):
+            flags |= native.BLOCK_BINDER
         lengths, ending, distance = x86.scan_block(code, limit, word_bits)
         return lengths, ending, offset + distance, function, flags
 

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import struct
 from bisect import bisect_right
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ptcap.decode import _native as native
-from ptcap.decode.code_regions import Region
+from ptcap.decode.code_regions import Names, Region
 from ptcap.decode.cpu_quirks import clock_settings, errata
+from ptcap.decode.image_files import ImageFile, open_image
 from ptcap.decode.memory import LAST_ADDRESS, NEVER, Memory
-from ptcap.decode.model import Function, Gap
+from ptcap.decode.model import Function, Gap, Gaps, Image
 from ptcap.decode.pieces import Piece
+from ptcap.decode.records import GapRecord, gaps_in
+from ptcap.decode.stacks.inlined import InlinedRegion
 from ptcap.decode.stream_owners import Owners, Turn
 
 if TYPE_CHECKING:
     from ptcap.reader import Session
-
-RECORD = struct.Struct("<IIQQQQQ")  # Record, of output.h
-Record = tuple[int, int, int, int, int, int, int]
 
 RETURN_DEPTH = 64
 NO_STOP = (1 << 64) - 1
@@ -44,12 +43,10 @@ class Slice(NamedTuple):
     execs: int  # how many address spaces the process has had
     piece: Piece
     is_first: bool  # of its piece
+    turn: int  # how often the thread or the address space has changed in the piece
     log: bytes
     bulk: bytes
     instructions: int
-
-    def records(self) -> Iterator[Record]:
-        return RECORD.iter_unpack(self.log)
 
 
 class Returns(NamedTuple):
@@ -65,13 +62,48 @@ class Returns(NamedTuple):
         return (kept + self.pushed)[-RETURN_DEPTH:]
 
 
-class Scene:
-    """What all the pieces of a session share."""
+class SessionContext:
+    """What all the pieces of a session share.
 
-    def __init__(self, session: Session) -> None:
+    With `inline`, inlined calls are frames. With a `tail`, only that much of each stream is read.
+    """
+
+    def __init__(self, session: Session, *, inline: bool = False, tail: int | None = None) -> None:
         self.session = session
+        self.inline, self.tail = inline, tail
         self.memory = Memory(session)
         self.owners = Owners(session)
+        self.functions: dict[int, Function] = {}
+        self.handovers: dict[int, dict[int, dict[int, bytes]]] = {}  # each process's survey
+        self._names: set[Names] = set()
+        self._inlined: dict[Region, InlinedRegion] = {}
+        self._files: dict[Image, ImageFile | None] = {}
+
+    def graph_of(self, region: Region) -> Region | InlinedRegion:
+        """What a flow follows for this code."""
+        self._names.add(region.names)
+        if not self.inline:
+            return region
+        if region not in self._inlined:
+            self._inlined[region] = InlinedRegion(region, self.file(region.names.image))
+        return self._inlined[region]
+
+    def function(self, function: int) -> Function:
+        """By id: one that was met in this process, or that `functions` was given."""
+        if function not in self.functions:
+            owners: list[Names | InlinedRegion] = [*self._names, *self._inlined.values()]
+            return next(
+                known.functions[function] for known in owners if function in known.functions
+            )
+        return self.functions[function]
+
+    def file(self, image: Image) -> ImageFile | None:
+        if image not in self._files:
+            self._files[image] = open_image(self.session, image)
+        return self._files[image]
+
+    def has_pointers(self, stream: int) -> bool:
+        return False
 
     def time(self, tsc: int) -> int | None:
         return self.session.clock.to_time(tsc) if tsc and self.session.clock else None
@@ -82,10 +114,21 @@ class Scene:
             return self._gap(part, part.piece.gap, 0, 0, part.tsc, instructions)
         return None
 
-    def gap(self, part: Slice, record: Record, instructions: int) -> Gap:
+    def gap(self, part: Slice, record: GapRecord, instructions: int) -> Gap:
         """`instructions` are the thread's before the slice."""
-        _, cause, address, position, _, count, tsc = record
+        cause, address, position, count, tsc = record
         return self._gap(part, _GAP_KINDS[cause], position, address, tsc, instructions + count)
+
+    def gaps(self, part: Slice, instructions: int) -> Iterator[Gap]:
+        """All that come just before `part` or within it."""
+        if gap := self.opening_gap(part, instructions):
+            yield gap
+        for record in gaps_in(part.log):
+            yield self.gap(part, record, instructions)
+
+    def add_gaps(self, part: Slice, instructions: int, gaps: Gaps) -> None:
+        for gap in self.gaps(part, instructions):
+            gaps.add(gap)
 
     def _gap(
         self, part: Slice, kind: str, position: int, address: int, tsc: int, count: int
@@ -102,15 +145,16 @@ class Scene:
 class _Host:
     """Answers the native flow's questions about the address space that it is in."""
 
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, context: SessionContext) -> None:
+        self._memory, self._graph_of = context.memory, context.graph_of
         self.pid = 0
         self.time: int | None = None
 
-    def locate(self, address: int, straddling: bool, /) -> tuple[Region, int]:
+    def locate(self, address: int, straddling: bool, /) -> tuple[native.Graph, int]:
         if straddling:
-            return self._memory.join(self.pid, self.time, address), address
-        return self._memory.locate(self.pid, self.time, address)
+            return self._graph_of(self._memory.join(self.pid, self.time, address)), address
+        region, start = self._memory.locate(self.pid, self.time, address)
+        return self._graph_of(region), start
 
     def is_filtered_out(self, address: int, /) -> bool:
         return self._memory.is_filtered_out(self.pid, self.time, address)
@@ -119,14 +163,17 @@ class _Host:
 class Follower:
     """Iterating decodes the piece. `returns` is the processor's stack at its start."""
 
-    def __init__(self, scene: Scene, piece: Piece, mode: int, returns: tuple[int, ...]) -> None:
-        session = scene.session
-        self._scene = scene
+    def __init__(
+        self, context: SessionContext, piece: Piece, mode: int, returns: tuple[int, ...]
+    ) -> None:
+        session = context.session
+        self._context = context
         self._piece = piece
         self._stream = session.streams[piece.stream]
-        self._host = _Host(scene.memory)
+        self._host = _Host(context)
         self._turn: Turn | None = None
-        self._execs = self._changes = 0
+        self._execs = self._changes = self._turns = 0
+        self.first_returns = returns
         self._start = piece.tsc
         self._is_first = True
         self.flow = native.Flow(
@@ -164,6 +211,8 @@ class Follower:
         known: dict[int, Function] = {}
         for names in {region.names for region in self.regions.values()}:
             known |= names.functions
+        for graph in self.flow.graphs.values():
+            known |= graph.functions if isinstance(graph, InlinedRegion) else {}
         return known
 
     def returns(self) -> Returns:
@@ -173,16 +222,17 @@ class Follower:
     def _take(self) -> Slice:
         assert self._turn
         who = self._turn.pid, self._turn.tid, self._execs
-        taken = Slice(self._start, *who, self._piece, self._is_first, *self.flow.take())
+        place = self._piece, self._is_first, self._turns
+        taken = Slice(self._start, *who, *place, *self.flow.take())
         self._start, self._is_first = self.flow.now, False
         return taken
 
     def _catch_up(self) -> tuple[Slice | None, int]:
         """Move to the flow's time. Gives any slice that this ends, and the next TSC to stop at."""
         flow, host = self.flow, self._host
-        time = self._scene.time(flow.now)
-        turn, turn_end = self._scene.owners.at(self._stream, time)
-        process = self._scene.memory.process(turn.pid)
+        time = self._context.time(flow.now)
+        turn, turn_end = self._context.owners.at(self._stream, time)
+        process = self._context.memory.process(turn.pid)
         moment = NEVER if time is None else time
         execs, changes = bisect_right(process.execs, moment), bisect_right(process.times, moment)
 
@@ -190,6 +240,7 @@ class Follower:
         if self._turn and (turn, execs) != (self._turn, self._execs):
             flow.leave_thread()
             finished = self._take()
+            self._turns += 1
         if (turn.pid, execs) != (
             host.pid,
             self._execs,
@@ -202,7 +253,7 @@ class Follower:
         host.pid, host.time = turn.pid, time
         self._turn, self._execs, self._changes = turn, execs, changes
 
-        clock = self._scene.session.clock
+        clock = self._context.session.clock
         coming = [*process.times[changes : changes + 1], *filter(None, [turn_end])]
         if clock and not flow.now:
             return finished, 1

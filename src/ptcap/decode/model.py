@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from ptcap.text import plural
+
 if TYPE_CHECKING:
     from ptcap.reader import Session
 
@@ -55,6 +57,15 @@ class Function(NamedTuple):
     image: Image
     offset: int
     size: int
+
+    @property
+    def kind(self) -> str:
+        """`native`, or `inline` for the inlined copies of a function, which have no one place."""
+        return "inline" if isinstance(self, InlinedFunction) else "native"
+
+
+class InlinedFunction(Function):
+    __slots__ = ()
 
 
 _CAUSES = {
@@ -127,6 +138,13 @@ class Gaps:
 
     def __repr__(self) -> str:
         return f"<Gaps {dict(self.counts)}>"
+
+
+def guess_note(guesses: int) -> str:
+    return (
+        f"call stacks are a guess in {plural(guesses, 'place')}, where a stack was switched or "
+        "unwound; own counts are exact"
+    )
 
 
 def has_hardware_time(session: Session) -> bool:

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptcap.decode import pieces
-from ptcap.decode.following import Follower, Returns, Scene, Slice
+from ptcap.decode.following import Follower, Returns, SessionContext, Slice
+from ptcap.decode.model import Gap
 from ptcap.decode.pieces import Piece
 from ptcap.errors import SessionError, UsageError
 from ptcap.reader.session.directory import Session
@@ -57,27 +58,50 @@ def no_such_thread(tid: int) -> UsageError:
     return UsageError(f"the trace has no thread {tid}", remedy="`ptcap report` lists the threads")
 
 
-def lazily(scene: Scene, mode: int, wanted: Iterable[Piece]) -> Iterator[tuple[Slice, Follower]]:
+def lazily(
+    context: SessionContext, mode: int, wanted: list[Piece], progress: Progress | None = None
+) -> Iterator[tuple[Slice, Follower]]:
     """Slices as they are asked for, each with the follower that made it."""
 
+    done, total = 0, sum(piece.size for piece in wanted)
+
     def follow(own: list[Piece]) -> Iterator[tuple[Slice, Follower]]:
+        nonlocal done
         returns: tuple[int, ...] = ()
         for piece in own:
-            follower = Follower(scene, piece, mode, () if piece.gap else returns)
+            follower = Follower(context, piece, mode, () if piece.gap else returns)
             yield from ((part, follower) for part in follower)
             returns = follower.returns().pushed
+            done += piece.size
+            if progress:
+                progress(done, total)
 
     by_stream: dict[int, list[Piece]] = {}
     for piece in wanted:
         by_stream.setdefault(piece.stream, []).append(piece)
     streams = map(follow, by_stream.values())
-    if _is_per_cpu(scene.session):
+    if _is_per_cpu(context.session):
         return heapq.merge(*streams, key=lambda pair: pair[0].tsc)
     return itertools.chain.from_iterable(streams)
 
 
+def slices(
+    context: SessionContext, mode: int, tid: int | None, progress: Progress | None = None
+) -> Iterator[tuple[Slice, Follower, int, list[Gap]]]:
+    """Each slice, with its thread's instructions before it and any gap just before it."""
+    wanted = all_pieces(context.session, tid=tid)
+    ran: Counter[int] = Counter()
+    for part, follower in lazily(context, mode, wanted, progress):
+        if tid in (None, part.tid):
+            gap = context.opening_gap(part, ran[part.tid])
+            yield part, follower, ran[part.tid], [gap] if gap else []
+            ran[part.tid] += part.instructions
+    if tid is not None and tid not in ran:
+        raise no_such_thread(tid)
+
+
 def eagerly(
-    scene: Scene,
+    context: SessionContext,
     mode: int,
     wanted: list[Piece],
     summarize: Summarize,
@@ -87,17 +111,17 @@ def eagerly(
 ) -> Iterator[Slice]:
     """Slices from whole pieces, decoded here or on `executor`. `absorb` gets each summary."""
     if executor:
-        results = _on_executor(executor, scene.session, mode, wanted, summarize)
+        results = _on_executor(executor, context, mode, wanted, summarize)
     else:
-        results = (_decode(scene, piece, mode, summarize) for piece in wanted)
+        results = (_decode(context, piece, mode, summarize) for piece in wanted)
     returns: dict[int, tuple[int, ...]] = {}
     waiting: list[tuple[int, int, Slice]] = []
-    serial, is_per_cpu = itertools.count(), _is_per_cpu(scene.session)
+    serial, is_per_cpu = itertools.count(), _is_per_cpu(context.session)
     done, total = 0, sum(piece.size for piece in wanted)
     for piece, result in zip(wanted, results, strict=True):
         before = () if piece.gap else returns.get(piece.stream, ())
         if result.returns.wanting and before:  # Intel's processors never compress across a PSB
-            result, before = _decode(scene, piece, mode, summarize, before), ()
+            result, before = _decode(context, piece, mode, summarize, before), ()
         returns[piece.stream] = result.returns.after(before)
         absorb(result.summary)
         while waiting and waiting[0][0] <= piece.tsc:
@@ -118,22 +142,33 @@ def _is_per_cpu(session: Session) -> bool:
 
 
 def _decode(
-    scene: Scene, piece: Piece, mode: int, summarize: Summarize, returns: tuple[int, ...] = ()
+    context: SessionContext,
+    piece: Piece,
+    mode: int,
+    summarize: Summarize,
+    returns: tuple[int, ...] = (),
 ) -> Decoded:
-    follower = Follower(scene, piece, mode, returns)
+    follower = Follower(context, piece, mode, returns)
     return Decoded(list(follower), follower.returns(), summarize(follower))
 
 
 def _on_executor(
-    executor: Executor, session: Session, mode: int, wanted: list[Piece], summarize: Summarize
+    executor: Executor,
+    context: SessionContext,
+    mode: int,
+    wanted: list[Piece],
+    summarize: Summarize,
 ) -> Iterator[Decoded]:
     """Results in order. Only a few tasks run ahead, so that memory stays flat."""
     ahead = TASKS_PER_WORKER * getattr(executor, "_max_workers", ASSUMED_WORKERS)
+    session = context.session
     source = session.path, session.checksums.fingerprint
     futures: deque[Future[list[Decoded]]] = deque()
     try:
         for batch in _batches(wanted):
-            futures.append(executor.submit(_decode_batch, *source, batch, mode, summarize))
+            futures.append(
+                executor.submit(_decode_batch, *source, context.inline, batch, mode, summarize)
+            )
             if len(futures) > ahead:
                 yield from futures.popleft().result()
         while futures:
@@ -157,14 +192,14 @@ def _batches(wanted: list[Piece]) -> Iterator[list[Piece]]:
 
 
 def _decode_batch(
-    path: Path, fingerprint: int, batch: list[Piece], mode: int, summarize: Summarize
+    path: Path, fingerprint: int, inline: bool, batch: list[Piece], mode: int, summarize: Summarize
 ) -> list[Decoded]:
-    scene = _scene_at(path, fingerprint)
-    return [_decode(scene, piece, mode, summarize) for piece in batch]
+    context = _context_at(path, fingerprint, inline)
+    return [_decode(context, piece, mode, summarize) for piece in batch]
 
 
 @lru_cache(maxsize=2)
-def _scene_at(path: Path, fingerprint: int) -> Scene:
+def _context_at(path: Path, fingerprint: int, inline: bool) -> SessionContext:
     """A worker reads a session's side-band once, however many pieces it is given."""
     try:
         session = Session(path)
@@ -173,4 +208,4 @@ def _scene_at(path: Path, fingerprint: int) -> Scene:
         raise SessionError(error.problem, remedy=remedy) from None
     if session.checksums.fingerprint != fingerprint:
         raise SessionError(f"{path} was replaced while it was being decoded")
-    return Scene(session)
+    return SessionContext(session, inline=inline)

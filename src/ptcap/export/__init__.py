@@ -34,9 +34,9 @@ FORMATS = {
     "perfetto": Format(
         "A timeline of calls, for ui.perfetto.dev",
         ".pftrace",
-        ("start", "end", "min_duration"),
+        ("start", "end", "min_duration", "inline"),
     ),
-    "folded": Format("Stacks, for flame graphs and speedscope", ".folded", ("jobs",)),
+    "folded": Format("Stacks, for flame graphs and speedscope", ".folded", ("jobs", "inline")),
     "lcov": Format("Line and function coverage, for genhtml", ".info", ("binary", "jobs"), True),
     "drcov": Format("Block coverage, for Lighthouse and the like", ".drcov", ("jobs",)),
     "bolt": Format("A profile, for perf2bolt", ".bolt", ("binary", "jobs")),
@@ -70,6 +70,7 @@ def export(
     min_duration: float | str | None = None,
     binary: str | os.PathLike[str] | None = None,
     jobs: int | None = None,
+    inline: bool = False,
     progress: Callable[[int, int | None], None] | None = None,
 ) -> Exported:
     """Write a session, or for `lcov` several, as `output`. It appears only when it is whole.
@@ -77,7 +78,14 @@ def export(
     `force` replaces a file, or a directory that an export made. `FORMATS` lists the options that
     each format takes, and any other is refused.
     """
-    options = Options(start, end, min_duration, None if binary is None else os.fspath(binary), jobs)
+    options = Options(
+        start,
+        end,
+        min_duration,
+        None if binary is None else os.fspath(binary),
+        jobs,
+        inline or None,
+    )
     if isinstance(sessions, Session | str | os.PathLike):
         sessions = [sessions]
     sources = list(sessions)

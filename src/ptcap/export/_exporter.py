@@ -19,6 +19,7 @@ class Options(NamedTuple):
     min_duration: float | str | None = None
     binary: str | None = None
     jobs: int | None = None
+    inline: bool | None = None
 
 
 @dataclass

@@ -94,7 +94,7 @@ def test_a_call_that_waits_is_as_long_as_its_wait(tmp_path):
 
 def test_in_a_software_trace_the_time_before_a_system_call_is_no_wait(tmp_path):
     recording = Recording(tmp_path / "s", config=TSC | BRANCH)
-    recording.origin.backend = "software"
+    recording.origin.backend, recording.origin.engine = "software", "translator"
     recording.code(sessions.CODE, bytes.fromhex("0f05" * 3))
     tracer = Tracer()
     for number, wait in enumerate([3_000_000, 999_000, 0]):

@@ -13,8 +13,8 @@ static volatile int spinning, limit = -1;
 
 static KEEP void store(void)
 {
-    *nowhere = 1;
-} /* line: store */
+    *nowhere = 1; /* line: store */
+}
 
 static KEEP void smash(void)
 {

@@ -8,13 +8,16 @@ import re
 from importlib import resources
 from typing import TYPE_CHECKING
 
+from ptcap.elf.short_names import shorten
 from ptcap.text import printable
 
 if TYPE_CHECKING:
     from ptcap.answers.profile import CallNode, Profile
+    from ptcap.decode.model import Function
 
 MOST_NODES = 100_000
 DEEPEST = 2_000
+NAME_WIDTH = 300
 
 
 def render(profile: Profile, title: str, source: str, missing: list[str]) -> str:
@@ -30,7 +33,7 @@ def render(profile: Profile, title: str, source: str, missing: list[str]) -> str
         "threads": len(profile.threads),
         "timed": profile.has_time,
         "functions": [
-            (printable(function.name), printable(function.image.name), *figures)
+            (_label(function), printable(function.image.name), *figures)
             for function, *figures in profile.functions
         ],
         "nodes": [
@@ -47,6 +50,11 @@ def render(profile: Profile, title: str, source: str, missing: list[str]) -> str
     parts = {name: _asset(name) for name in ("page.css", "page.js")}
     parts["data"] = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return re.sub(r"\{\{(.+?)\}\}", lambda slot: parts[slot[1]], _asset("page.html"))
+
+
+def _label(function: Function) -> str:
+    name = printable(shorten(function.name, NAME_WIDTH))
+    return name + " (inlined)" * (function.kind == "inline")
 
 
 def _largest(profile: Profile) -> tuple[list[tuple[int, CallNode]], bool]:

@@ -46,6 +46,7 @@ Examples:
 @click.option("--start", metavar="TIME", help="perfetto: leave out what is before this.")
 @click.option("--end", metavar="TIME", help="perfetto: leave out what is after this.")
 @click.option("--min-duration", metavar="TIME", help="perfetto: leave out shorter calls.")
+@click.option("--inline", is_flag=True, help="perfetto, folded: show inlined calls as frames.")
 @click.option("--binary", metavar="NAME", help="bolt, lcov: the program or library to cover.")
 @click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Decode on N cores.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only notes.")

@@ -105,6 +105,8 @@ def _thread_lines(thread: ThreadHistory, most_frames: int, instructions: bool) -
     lines = [f"{title} of process {thread.pid}" if thread.pid != thread.tid else title]
     lines.append("  stack, innermost first")
     lines += _stack_lines(thread.stack, most_frames)
+    if guessed := [depth for depth, frame in enumerate(thread.stack) if frame.is_guess]:
+        lines.append(f"    (a guess, up to #{guessed[-1]}: a stack was switched or unwound there)")
     if not thread.is_stack_whole:
         lines.append("    (outer frames may be missing: not all that the thread ran was decoded)")
 
@@ -127,8 +129,11 @@ def _stack_lines(stack: list[Frame], most: int) -> list[str]:
     rows = []
     for depth, (function, place) in enumerate(stack):
         if depth not in skipped:
-            columns = _place_row(place) if place else ("", _short(function.name), "")
-            rows.append((f"#{depth}", *columns, function.image.name if function.size else ""))
+            columns = (
+                _place_row(place) if place else ("", _decoding.label(function, NAME_WIDTH), "")
+            )
+            image = function.image.name if function.size or function.kind == "inline" else ""
+            rows.append((f"#{depth}", *columns, image))
     lines = list(_decoding.table(rows, "<><<<", "    "))
     if skipped:
         lines.insert(skipped.start, f"    ... {plural(len(skipped), 'frame')} ...")
@@ -139,29 +144,31 @@ def _step_row(step: Step) -> tuple[str, ...]:
     target = step.target
     arrow = ""
     if target:
-        arrow = f"-> {_short(str(target))}" + (
-            "" if target.function.size else f" {target.address:#x}"
-        )
+        arrow = f"-> {_label(target)}" + ("" if target.function.size else f" {target.address:#x}")
     return (*_place_row(step.place), step.text, arrow)
 
 
 def _place_row(place: Place) -> tuple[str, str, str]:
     source = f"{os.path.basename(place.source.file)}:{place.source.line}" if place.source else ""
-    return f"{place.address:#x}", _short(str(place)), source
+    return f"{place.address:#x}", _label(place), source
 
 
-def _short(name: str) -> str:
-    return _decoding.shortened(name, NAME_WIDTH)
+def _label(place: Place) -> str:
+    distance = str(place).removeprefix(place.function.name)
+    return _decoding.label(place.function, NAME_WIDTH) + distance
 
 
 def _thread_json(thread: ThreadHistory) -> dict[str, object]:
-    stack = [
-        _place_json(place) or {"function": function.name, "image": function.image.filename}
-        for function, place in thread.stack
-    ]
+    stack = [_frame_json(frame) for frame in thread.stack]
     steps = [_step_json(step) for step in thread.steps]
     interrupted = thread.interrupted and _step_json(thread.interrupted)
     return thread._asdict() | {"stack": stack, "steps": steps, "interrupted": interrupted}
+
+
+def _frame_json(frame: Frame) -> dict[str, object]:
+    function, place = frame
+    facts = _place_json(place) or {"function": function.name, "image": function.image.filename}
+    return {**facts, "kind": function.kind, "is_guess": frame.is_guess}
 
 
 def _step_json(step: Step | Gap) -> dict[str, object]:

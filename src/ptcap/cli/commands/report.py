@@ -13,7 +13,7 @@ import click
 from ptcap import decode
 from ptcap.cli import _decoding, _show
 from ptcap.cli._progress import progress
-from ptcap.decode.model import has_waits
+from ptcap.decode.model import guess_note, has_waits
 from ptcap.decode.worker_pool import workers
 from ptcap.errors import OutputError
 from ptcap.reader.session.directory import Session, load
@@ -49,6 +49,7 @@ _ORDERS = {
     help="List N functions, or all for 0. By default 25, and all in JSON.",
 )
 @click.option("--tree", is_flag=True, help="Show the call tree.")
+@click.option("--inline", is_flag=True, help="Count inlined calls as functions of their own.")
 @click.option(
     "--min-share",
     type=click.FloatRange(0, 100),
@@ -70,6 +71,7 @@ def command(
     sort: str,
     limit: int | None,
     tree: bool,
+    inline: bool,
     min_share: float | None,
     html: Path | None,
     force: bool,
@@ -85,6 +87,7 @@ def command(
     Examples:
       ptcap report out
       ptcap report out --tree --min-share 5
+      ptcap report out --inline
       ptcap report out --html report.html
       ptcap report out --json | jq '.functions[] | select(.name == "malloc").calls'
     """
@@ -95,9 +98,17 @@ def command(
         _check_replaceable(html)
     gc.set_threshold(COLLECT_EVERY)
     with workers(session, jobs) as executor, progress("decoding") as update:
-        profile = decode.profile(session, tid=tid, executor=executor, progress=update)
+        profile = decode.profile(
+            session,
+            tid=tid,
+            executor=executor,
+            progress=update,
+            inline=inline,
+            tree=tree or bool(html),
+        )
     functions = sorted(profile.functions, key=lambda entry: -getattr(entry, _ORDERS[sort]))
     missing = _decoding.missing_lines(session, profile.gaps)
+    missing += _stack_lines(profile, inline)
     if html:
         _write_page(html, session, profile, missing)
 
@@ -113,6 +124,16 @@ def command(
     elif functions:
         lines += ["", *_function_lines(profile, functions, 25 if limit is None else limit)]
     _show.echo_lines([*lines, *([""] if missing else []), *missing])
+
+
+def _stack_lines(profile: Profile, inline: bool) -> list[str]:
+    lines = [guess_note(profile.guesses)] if profile.guesses else []
+    if inline and not any(entry.function.kind == "inline" for entry in profile.functions):
+        lines += [
+            "no inlined call was found in what ran",
+            "  fix: build with -g, or add debug files",
+        ]
+    return lines
 
 
 def _check_replaceable(path: Path) -> None:
@@ -191,7 +212,7 @@ def _row(profile: Profile, entry: FunctionProfile | CallNode, indent: str) -> tu
     cells = [f"{entry.calls:,}"]
     for count in (entry.instructions, entry.inclusive_instructions):
         cells += [f"{count:,}", f"{100 * count / (profile.instructions or 1):.1f}"]
-    name = indent + _decoding.shortened(entry.function.name, NAME_WIDTH)
+    name = indent + _decoding.label(entry.function, NAME_WIDTH)
     return *cells, _time(entry.time), _time(entry.inclusive_time), name, entry.function.image.name
 
 
@@ -213,6 +234,7 @@ def _report_json(
         "has_hardware_time": profile.has_time,
         "instructions": profile.instructions,
         "errors": [_decoding.gap_json(gap) for gap in profile.gaps if gap.is_error],
+        "stack_guesses": profile.guesses,
         "gap_counts": profile.gaps.counts,
         "missing": [line for line in missing if not line.startswith(" ")],
         "threads": [thread._asdict() for thread in profile.threads],
@@ -228,4 +250,5 @@ def _tree_json(profile: Profile, min_share: float) -> list[dict[str, object]]:
 def _entry_json(entry: FunctionProfile | CallNode) -> dict[str, object]:
     function = entry.function
     place = {"name": function.name, "image": function.image.filename, "offset": function.offset}
+    place["kind"] = function.kind
     return place | {field: getattr(entry, field) for field in ("calls", *_ORDERS.values())}

@@ -9,13 +9,22 @@ static void *out_of_memory(void)
 
 void *buffer_grow(Buffer *buffer, size_t size)
 {
-    size_t capacity = 2 * buffer->capacity + 4 * LARGEST_ITEM;
+    size_t capacity = 2 * buffer->capacity + 2 * Py_MAX(size, LARGEST_ITEM);
     char *data = realloc(buffer->data, capacity);
     if (!data)
         return out_of_memory();
     buffer->data = data;
     buffer->capacity = capacity;
     return buffer_add(buffer, size);
+}
+
+void buffer_append(Buffer *buffer, const void *data, size_t size)
+{
+    size_t before = buffer->size;
+    void *place = size ? buffer_add(buffer, size) : NULL;
+
+    if (buffer->size > before)
+        memcpy(place, data, size);
 }
 
 PyObject *buffer_take(Buffer *buffer)
@@ -47,6 +56,16 @@ uint64_t *table_insert(Table *table, uint64_t first, uint64_t second)
     *entry = (Entry){first, second, 0};
     table->used++;
     return &entry->value;
+}
+
+/* A small table keeps its memory. */
+void table_clear(Table *table)
+{
+    if (table->capacity > 64)
+        table_free(table);
+    else if (table->used)
+        memset(table->entries, 0, table->capacity * sizeof(Entry));
+    table->used = 0;
 }
 
 void table_free(Table *table)

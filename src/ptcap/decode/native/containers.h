@@ -10,7 +10,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#define LARGEST_ITEM 64
+#define LARGEST_ITEM 128
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 
 typedef struct {
     char *data;
@@ -18,6 +19,7 @@ typedef struct {
 } Buffer;
 
 void *buffer_grow(Buffer *buffer, size_t size);
+void buffer_append(Buffer *buffer, const void *data, size_t size);
 /* Hand the contents over as bytes, and start again. */
 PyObject *buffer_take(Buffer *buffer);
 void buffer_free(Buffer *buffer);
@@ -45,6 +47,7 @@ typedef struct {
 } Table;
 
 uint64_t *table_insert(Table *table, uint64_t first, uint64_t second);
+void table_clear(Table *table);
 void table_free(Table *table);
 
 static inline Entry *table_probe(const Table *table, uint64_t first, uint64_t second)

@@ -16,8 +16,8 @@ static bool is_fresh(const Flow *flow)
 static void turn_off(Flow *flow, RecordKind departure, bool interrupted)
 {
     flow_commit(flow);
-    flow->departure =
-        (Record){departure, interrupted ? flow->word_bits : 0, flow->ip, .time = flow->time};
+    flow->departure = (Record){departure, .word_bits = interrupted ? flow->word_bits : 0,
+                               .address = flow->ip, .time = flow->time};
     flow->state = FLOW_OFF;
 }
 
@@ -131,8 +131,8 @@ static void enter_handler(Flow *flow)
         return;
     }
     flow_depart(flow);
-    flow_move(flow, flow->interruption == EVENT_ABORT ? RECORD_UNWIND : RECORD_TRAP, flow->event.ip,
-              flow->ip);
+    flow_move(flow, flow->interruption == EVENT_ABORT ? RECORD_INDIRECT_JUMP : RECORD_TRAP,
+              flow->event.ip, flow->ip);
     flow->word_bits = flow->events.word_bits;
 }
 
@@ -195,9 +195,9 @@ static void take_ptwrite(Flow *flow)
         flow_reach(flow, event->ip);
     uint64_t ip = flow->state == FLOW_ON ? pass(flow, ENDS_PTWRITE) : 0;
     if (flow->output.mode == MODE_PTWRITES)
-        output_log(&flow->output,
-                   (Record){RECORD_PTWRITE, event->count, event->has_ip ? event->ip : ip,
-                            event->value, .time = flow->events.clock.now});
+        output_log(&flow->output, (Record){RECORD_PTWRITE, .size = event->count,
+                                           .address = event->has_ip ? event->ip : ip,
+                                           .value = event->value, .time = flow->events.clock.now});
 }
 
 /* Run up to the address of a PSB+. Only a far branch changes the mode, so that must agree. */

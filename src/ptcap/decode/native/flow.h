@@ -7,6 +7,7 @@
 
 #include "event.h"
 #include "output.h"
+#include "pointers.h"
 #include "space.h"
 
 #define RETURNS 64
@@ -48,6 +49,9 @@ typedef struct {
     Record arrival, departure;
     Block *source;
     bool taken;
+
+    Pointers pointers;
+    const uint64_t *pointer; /* what they have for the arrival, or NULL */
 
     Returns returns;
     Space space;
@@ -91,7 +95,8 @@ static inline bool is_direct_branch(const Block *block)
 
 static inline void flow_move(Flow *flow, RecordKind kind, uint64_t ip, uint64_t return_address)
 {
-    flow->arrival = (Record){kind, .other = return_address, .time = flow->time};
+    flow->arrival = (Record){kind, .return_address = return_address, .time = flow->time};
     flow->ip = ip;
     flow->place.block = flow->source = NULL;
+    flow->pointer = NULL;
 }

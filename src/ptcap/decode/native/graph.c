@@ -11,24 +11,43 @@ enum {
 
 Block no_block = {.ending = ENDS_MISSING};
 
+static size_t size_with_scopes(size_t count, const char *scopes, size_t size)
+{
+    return sizeof(Block) + (count + 7) / 8 * 8 + (scopes ? size + sizeof(Scope) : 0);
+}
+
+static void add_scopes(Block *block, const char *scopes, size_t size)
+{
+    size_t count = Py_MIN(size / sizeof(Scope), MOST_SCOPES);
+
+    block->scopes = (Scope *)((char *)block + size_with_scopes(block->count, NULL, 0));
+    memcpy(block->scopes, scopes, count * sizeof(Scope));
+    block->scopes[count] = (Scope){0};
+    for (size_t level = 0; level < count; level++) {
+        block->scope = block->scopes[level].copy;
+        block->flags |= block->scopes[level].is_entry ? BLOCK_OPENS : 0;
+    }
+}
+
 static Block *disassemble(Graph *graph, uint64_t offset, unsigned word_bits)
 {
-    const char *lengths;
-    Py_ssize_t count;
+    const char *lengths, *scopes = NULL;
+    Py_ssize_t count, scopes_size = 0;
     unsigned char ending, flags;
     unsigned long long target, function;
     Block *block = NULL;
 
     PyObject *found =
         PyObject_CallMethod((PyObject *)graph, "disassemble", "KI", offset, word_bits);
-    if (!found ||
-        !PyArg_ParseTuple(found, "y#bKKb", &lengths, &count, &ending, &target, &function, &flags))
+    if (!found || !PyArg_ParseTuple(found, "y#bKKb|y#", &lengths, &count, &ending, &target,
+                                    &function, &flags, &scopes, &scopes_size))
         goto done;
     if (count > LONGEST_BLOCK || ending > ENDS_STRADDLING || !count != (ending >= ENDS_MISSING)) {
         PyErr_SetString(PyExc_ValueError, "not a block");
-    } else if ((block = malloc(sizeof(Block) + count))) {
+    } else if ((block = malloc(size_with_scopes(count, scopes, scopes_size)))) {
         *block = (Block){.graph = graph,
                          .function = function,
+                         .scope = function,
                          .offset = offset,
                          .target = target,
                          .count = count,
@@ -37,6 +56,8 @@ static Block *disassemble(Graph *graph, uint64_t offset, unsigned word_bits)
                          .word_bits = word_bits};
         memcpy(block->lengths, lengths, count);
         block->size = block_prefix(block, count);
+        if (scopes)
+            add_scopes(block, scopes, scopes_size);
     } else {
         PyErr_NoMemory();
     }
@@ -85,7 +106,7 @@ Block *run_step(Block *block, Bits *bits)
     else if (block->ending != ENDS_JUMP && block->ending != ENDS_FALL)
         return NULL;
     Block *next = block_next(block, taken);
-    if (!next || next->function != block->function)
+    if (!next || next->scope != block->scope || next->flags & BLOCK_OPENS)
         return NULL;
     *bits = rest;
     return next;
@@ -147,6 +168,7 @@ PyTypeObject GraphType = {
     .tp_dealloc = (destructor)graph_dealloc,
     .tp_members =
         (PyMemberDef[]){
+            {"size", T_ULONGLONG, offsetof(Graph, size), READONLY, NULL},
             {"bytes_held", T_PYSSIZET, offsetof(Graph, bytes_held), READONLY, NULL},
             {0},
         },

@@ -8,14 +8,13 @@
 #include "containers.h"
 
 /* How a block ends. Those up to CALL go on without a word from the trace. */
-#define ENDINGS(X)                                                                             \
-    X(FALL)                                                                                    \
-    X(PTWRITE)                                                                                 \
-    X(MOV_CR3)                                                                                 \
-    X(JUMP)                                                                                    \
-    X(CALL) X(CONDITIONAL) X(RETURN) X(INDIRECT_JUMP) X(INDIRECT_CALL) X(FAR_JUMP) X(FAR_CALL) \
-        X(FAR_RETURN) X(VM_ENTRY) X(MISSING) X(INVALID)                                        \
-            X(STRADDLING) /* these have no instructions */
+/* clang-format off */
+#define ENDINGS(X)                                                                               \
+    X(FALL) X(PTWRITE) X(MOV_CR3) X(JUMP) X(CALL)                                                \
+    X(CONDITIONAL) X(RETURN) X(INDIRECT_JUMP) X(INDIRECT_CALL)                                   \
+    X(FAR_JUMP) X(FAR_CALL) X(FAR_RETURN) X(VM_ENTRY)                                            \
+    X(MISSING) X(INVALID) X(STRADDLING) /* these have no instructions */
+/* clang-format on */
 
 typedef enum {
 #define X(name) ENDS_##name,
@@ -24,10 +23,24 @@ typedef enum {
 } Ending;
 
 enum {
-    BLOCK_ENTRY = 1,   /* the first of its function */
-    BLOCK_VAGUE = 2,   /* in code whose functions are unknown */
-    BLOCK_NOWHERE = 4, /* at an address that nothing maps */
+    BLOCK_ENTRY = 1,     /* the first of its function */
+    BLOCK_VAGUE = 2,     /* in code whose functions are unknown */
+    BLOCK_NOWHERE = 4,   /* at an address that nothing maps */
+    BLOCK_STUB = 8,      /* in a function that only passes a call on, as those of a PLT */
+    BLOCK_BINDER = 16,   /* in a stub that passes it to another: the loader's lazy binding */
+    BLOCK_SAVES = 32,    /* in setjmp or its like */
+    BLOCK_SWITCHES = 64, /* in a function that is known to switch stacks */
+    BLOCK_OPENS = 128,   /* the first of an inlined call */
 };
+
+/* An inlined call that a block lies in. */
+typedef struct {
+    uint64_t function;
+    uint64_t copy; /* tells this place where it was inlined from all others, and is not 0 */
+    uint64_t is_entry;
+} Scope;
+
+#define MOST_SCOPES 250
 
 /* Up to six branch outcomes, oldest first, below a stop bit: the payload of a short TNT. */
 typedef unsigned Bits;
@@ -35,7 +48,7 @@ enum { NO_BITS = 1, MOST_BITS = 6 };
 
 typedef struct Block Block;
 
-/* Where some bits lead from a block, as far as they stay within one function. A run ends with
+/* Where some bits lead from a block, as far as they stay within one scope. A run ends with
  * a conditional branch, so each uses up at least one bit. */
 typedef struct {
     Block *end; /* NULL until it is needed */
@@ -55,6 +68,8 @@ struct Block {
     Block *next[2]; /* by whether the branch is taken */
     Graph *graph;
     uint64_t function, offset;
+    uint64_t scope;  /* the innermost copy that it lies in, or its function */
+    Scope *scopes;   /* outermost first, up to one without a function. NULL unless asked for. */
     uint64_t target; /* of a direct branch, as an offset that may lie outside the graph */
     uint16_t size, count;
     uint8_t ending, flags, word_bits, heat;
@@ -68,7 +83,7 @@ extern Block no_block;
 Block *graph_block(Graph *graph, uint64_t offset, unsigned word_bits);
 Block *block_link(Block *block, bool taken);
 void block_warm(Block *block, Bits bits);
-/* Follow `bits` for one block, if that stays within the function. */
+/* Follow `bits` for one block, if that stays within the scope. */
 Block *run_step(Block *block, Bits *bits);
 
 static inline bool is_taken(Bits *bits)

@@ -5,7 +5,7 @@
 
 typedef struct {
     PyObject_HEAD
-    Py_buffer data;
+    Py_buffer data, pointers;
     bool busy;
     Flow flow;
 } FlowObject;
@@ -17,27 +17,31 @@ static void flow_dealloc(FlowObject *self)
     Py_XDECREF(self->flow.space.host);
     Py_XDECREF(self->flow.space.graphs);
     PyBuffer_Release(&self->data);
+    PyBuffer_Release(&self->pointers);
     Py_TYPE(self)->tp_free(self);
 }
 
 static PyObject *flow_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    static char *names[] = {"data",         "host",  "mode", "limit",   "errata",
-                            "has_branches", "clock", "time", "returns", NULL};
+    static char *names[] = {"data",  "host", "mode",    "limit",    "errata", "has_branches",
+                            "clock", "time", "returns", "pointers", "origin", NULL};
     FlowObject *self = (FlowObject *)type->tp_alloc(type, 0);
     PyObject *host, *returns;
     ClockSettings clock;
     unsigned mode, errata;
+    unsigned long long origin = 0;
     int has_branches;
 
     if (!self)
         return NULL;
     Flow *flow = &self->flow;
-    if (PyArg_ParseTupleAndKeywords(arguments, keywords, "y*OIKIp(KIIII)KO!", names, &self->data,
-                                    &host, &mode, &flow->limit, &errata, &has_branches,
+    if (PyArg_ParseTupleAndKeywords(arguments, keywords, "y*OIKIp(KIIII)KO!|y*K", names,
+                                    &self->data, &host, &mode, &flow->limit, &errata, &has_branches,
                                     &clock.reference, &clock.mtc_shift, &clock.crystal_numerator,
                                     &clock.crystal_denominator, &clock.nominal_ratio, &flow->time,
-                                    &PyTuple_Type, &returns)) {
+                                    &PyTuple_Type, &returns, &self->pointers, &origin)) {
+        if (self->pointers.buf && (uintptr_t)self->pointers.buf % sizeof(uint64_t) == 0)
+            pointers_init(&flow->pointers, self->pointers.buf, self->pointers.len, origin);
         clock.mtc_shift %= 16;
         event_reader_init(&flow->events, self->data.buf, self->data.len, errata);
         flow->events.clock = (Clock){.settings = clock, .now = flow->time};
@@ -146,8 +150,8 @@ static PyTypeObject FlowType = {
         },
 };
 
-extern PyMethodDef SCAN_FUNCTIONS[], SIEVE_FUNCTIONS[];
-extern PyTypeObject PacketsType;
+extern PyMethodDef SCAN_FUNCTIONS[];
+extern PyTypeObject PacketsType, ParkingType, SpansType, StackType, TallyType;
 
 static void add_constants(PyObject *module)
 {
@@ -155,24 +159,32 @@ static void add_constants(PyObject *module)
         const char *name;
         long value;
     } CONSTANTS[] = {
-#define CONSTANT(name) {#name, name},
-#define X(name) CONSTANT(ENDS_##name)
+    /* clang-format off */
+#define C(name) {#name, name},
+#define X(name) C(ENDS_##name)
         ENDINGS(X)
 #undef X
-#define X(name) CONSTANT(MODE_##name)
-            MODES(X)
+#define X(name) C(MODE_##name)
+        MODES(X)
 #undef X
-#define X(name) CONSTANT(RECORD_##name)
-                RECORD_KINDS(X)
+#define X(name) C(RECORD_##name)
+        RECORD_KINDS(X)
 #undef X
-#define X(name) CONSTANT(GAP_##name)
-                    GAP_CAUSES(X)
+#define X(name) C(GAP_##name)
+        GAP_CAUSES(X)
 #undef X
-                        CONSTANT(BLOCK_ENTRY) CONSTANT(BLOCK_VAGUE) CONSTANT(BLOCK_NOWHERE)
-                            CONSTANT(STOP_END) CONSTANT(STOP_FULL) CONSTANT(STOP_CONTEXT)
-                                CONSTANT(ERRATUM_BDM64) CONSTANT(ERRATUM_SKD007)
-                                    CONSTANT(ERRATUM_SKD022) CONSTANT(ERRATUM_SKL014)
-                                        CONSTANT(ERRATUM_SKZ84)};
+#define X(name) C(FRAME_##name)
+        FRAME_KINDS(X) X(GUESSED)
+#undef X
+        C(BLOCK_ENTRY) C(BLOCK_VAGUE) C(BLOCK_NOWHERE) C(BLOCK_STUB) C(BLOCK_BINDER) C(BLOCK_SAVES)
+        C(BLOCK_SWITCHES)
+        C(SPAN_UNWANTED) C(SPAN_SYSTEM_CALL) C(SPAN_INTERRUPTION) C(SPAN_ENTER) C(SPAN_LEAVE)
+        C(SPAN_GAP) C(SPAN_CALLED) C(SPAN_SUSPENDED) C(SPAN_UNFINISHED) C(SPAN_HAS_GAP)
+        C(THREAD_INTERRUPTED) C(THREAD_LOST)
+        C(STOP_END) C(STOP_FULL) C(STOP_CONTEXT)
+        C(ERRATUM_BDM64) C(ERRATUM_SKD007) C(ERRATUM_SKD022) C(ERRATUM_SKL014) C(ERRATUM_SKZ84)
+        /* clang-format on */
+    };
     for (size_t index = 0; index < Py_ARRAY_LENGTH(CONSTANTS) && !PyErr_Occurred(); index++)
         PyModule_AddIntConstant(module, CONSTANTS[index].name, CONSTANTS[index].value);
 #define X(name, text) text "\n"
@@ -185,10 +197,11 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ptcap.decode._native",
                                      .m_size = -1, .m_methods = SCAN_FUNCTIONS};
-    PyTypeObject *types[] = {&FlowType, &GraphType, &TreeType, &PacketsType};
+    PyTypeObject *types[] = {&FlowType,  &GraphType, &ParkingType, &SpansType,
+                             &StackType, &TallyType, &PacketsType};
     PyObject *module = PyModule_Create(&definition);
 
-    if (module && !PyModule_AddFunctions(module, SIEVE_FUNCTIONS))
+    if (module)
         add_constants(module);
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types) && !PyErr_Occurred(); index++)
         PyModule_AddType(module, types[index]);

@@ -20,25 +20,60 @@ bool returns_pop(Returns *returns, uint64_t *address)
     return true;
 }
 
-static inline bool follows_stack(const Flow *flow)
+static void announce_pointer(Flow *flow, const Record *arrival)
 {
-    return flow->output.mode == MODE_PROFILE || flow->output.mode == MODE_CALLS;
+    const uint64_t *word = flow->pointer;
+
+    output_irregular(&flow->output,
+                     &(Record){RECORD_POINTER, .pointer = word[1], .offset = *word ^ POINTER_HEAD,
+                               .time = arrival->time});
+    for (word += 2; word < flow->pointers.end && !(*word & POINTER_HEAD); word++)
+        output_log(&flow->output, (Record){RECORD_SLOT, .pointer = *word,
+                                           .return_address = *word >> 32, .time = arrival->time});
+    output_irregular(&flow->output, arrival);
 }
 
-static inline void announce_arrival(Flow *flow, Block *block)
+/* An inlined call begins where its first instruction runs, unless a loop of its own led there. */
+static void announce_scopes(Flow *flow, const Block *block, bool is_jump)
+{
+    const Block *source = is_jump ? flow->source : NULL;
+    const Scope *before = source ? source->scopes : NULL;
+    bool is_back = source && flow->taken && source->offset >= block->offset;
+
+    if (source && source->scope == block->scope && !(block->flags & BLOCK_OPENS) && !flow->pointer)
+        return;
+    for (size_t level = 0;; level++) {
+        const Scope *scope = &block->scopes[level];
+        before = before && before->function && before->copy == scope->copy ? before + 1 : NULL;
+        bool called =
+            scope->is_entry && flow->arrival.kind != RECORD_RESUME && !(before && is_back);
+        output_transfer(&flow->output, &(Record){RECORD_INLINED, .flags = called ? BLOCK_ENTRY : 0,
+                                                 .copy = scope->copy, .function = scope->function,
+                                                 .level = level, .time = flow->arrival.time});
+        if (!scope->function)
+            return;
+    }
+}
+
+static ALWAYS_INLINE void announce_arrival(Flow *flow, Block *block)
 {
     Record *arrival = &flow->arrival;
-    bool is_jump = arrival->kind == RECORD_JUMP || arrival->kind == RECORD_UNWIND;
+    bool is_jump = arrival->kind == RECORD_JUMP || arrival->kind == RECORD_INDIRECT_JUMP;
 
-    if (flow->output.mode == MODE_COVERAGE && flow->source) {
+    if (follows_stack(&flow->output)) {
+        if (!is_jump || block->function != flow->function || flow->pointer) {
+            arrival->flags = block->flags;
+            arrival->address = flow->ip;
+            arrival->function = block->function;
+            if (flow->pointer)
+                announce_pointer(flow, arrival);
+            else
+                output_transfer(&flow->output, arrival);
+        }
+        if (block->scopes)
+            announce_scopes(flow, block, is_jump);
+    } else if (flow->output.mode == MODE_COVERAGE && flow->source) {
         count_edge(&flow->output, flow->source, block, flow->taken, 1);
-    } else if (follows_stack(flow) && !(is_jump && block->function == flow->function)) {
-        if (is_jump && block->flags) /* an entry, or no place to unwind to */
-            arrival->kind = RECORD_JUMP;
-        arrival->detail = block->flags;
-        arrival->address = flow->ip;
-        arrival->subject = block->function;
-        stack_transfer(&flow->output, arrival);
     }
     arrival->kind = RECORD_NONE;
     flow->function = block->function;
@@ -61,7 +96,7 @@ Block *flow_arrive(Flow *flow)
 
 static inline void execute(Flow *flow, Block *block, unsigned count)
 {
-    if (!follows_stack(flow))
+    if (!follows_stack(&flow->output))
         output_instructions(&flow->output, block, flow->ip, count, flow->time);
     flow->output.instructions += count;
     flow->passed = 0;
@@ -87,17 +122,17 @@ void flow_depart(Flow *flow)
     flow_commit(flow);
     if (flow->arrival.kind)
         arrive(flow);
-    if (flow->departure.kind && follows_stack(flow))
-        stack_transfer(&flow->output, &flow->departure);
+    if (flow->departure.kind && follows_stack(&flow->output))
+        output_transfer(&flow->output, &flow->departure);
     flow->departure.kind = RECORD_NONE;
 }
 
 void flow_lose(Flow *flow, GapCause cause)
 {
     flow_depart(flow);
-    stack_transfer(&flow->output,
-                   &(Record){RECORD_GAP, cause, flow->state == FLOW_ON ? flow->ip : 0,
-                             flow->event.offset, .time = flow->time});
+    output_irregular(&flow->output, &(Record){RECORD_GAP, .cause = cause,
+                                              .address = flow->state == FLOW_ON ? flow->ip : 0,
+                                              .offset = flow->event.offset, .time = flow->time});
     flow->missing_function = cause == GAP_MISSING_CODE ? flow->function : 0;
     flow->state = FLOW_LOST;
     flow->bits = NO_BITS;
@@ -169,7 +204,7 @@ bool flow_reach(Flow *flow, uint64_t ip)
 static void branch_to_target(Flow *flow, Block *block)
 {
     static const RecordKind KINDS[] = {
-        [ENDS_RETURN] = RECORD_RETURN,      [ENDS_INDIRECT_JUMP] = RECORD_UNWIND,
+        [ENDS_RETURN] = RECORD_RETURN,      [ENDS_INDIRECT_JUMP] = RECORD_INDIRECT_JUMP,
         [ENDS_INDIRECT_CALL] = RECORD_CALL, [ENDS_FAR_JUMP] = RECORD_JUMP,
         [ENDS_FAR_CALL] = RECORD_TRAP,      [ENDS_FAR_RETURN] = RECORD_UNTRAP,
         [ENDS_VM_ENTRY] = RECORD_TRAP,
@@ -183,6 +218,7 @@ static void branch_to_target(Flow *flow, Block *block)
     if (block->ending == ENDS_RETURN)
         returns_pop(&flow->returns, &predicted);
     branch(flow, block, KINDS[block->ending], flow->event.ip);
+    flow->pointer = pointers_find(&flow->pointers, flow->event.offset);
     flow->word_bits = flow->events.word_bits;
 }
 
@@ -257,8 +293,8 @@ static inline Bits next_bits(Flow *flow)
     return *packets->at++ >> 1;
 }
 
-/* The hot loop: one table look-up for each packet, as long as the flow stays in one function. */
-static inline bool race(Flow *flow, Block *start)
+/* The hot loop: one table look-up for each packet, as long as the flow stays in one scope. */
+static inline bool follow_runs(Flow *flow, Block *start)
 {
     bool counting = flow->output.mode == MODE_COVERAGE;
     uint64_t instructions = 0;
@@ -286,20 +322,20 @@ static inline bool race(Flow *flow, Block *start)
 /* Use up the bits of the event, and of the short TNT packets straight after it. */
 void flow_take_bits(Flow *flow)
 {
-    bool racing = flow->output.mode != MODE_ADDRESSES && flow->output.mode != MODE_BLOCKS;
+    bool uses_runs = flow->output.mode != MODE_ADDRESSES && flow->output.mode != MODE_BLOCKS;
     Walk walk = {0};
 
     flow->more_bits = flow->event.value;
     flow->more_count = flow->event.count;
     for (refill(flow); flow->bits != NO_BITS;) {
         Block *block = arrive(flow);
-        if (racing && race(flow, block)) {
+        if (uses_runs && follow_runs(flow, block)) {
             if (flow->bits == NO_BITS)
                 return;
             block = flow->place.block;
             walk = (Walk){0};
         }
-        if (racing && block->ending <= ENDS_CONDITIONAL && block->ending != ENDS_CALL)
+        if (uses_runs && block->ending <= ENDS_CONDITIONAL && block->ending != ENDS_CALL)
             block_warm(block, flow->bits);
         if (block->ending == ENDS_CONDITIONAL) {
             branch_directly(flow, block, is_taken(&flow->bits));

@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from ptcap import decode
 from ptcap.decode import Coverage, Gaps, Image, ImageFile, Profile
+from ptcap.decode.model import guess_note
 from ptcap.decode.worker_pool import workers
 from ptcap.errors import SessionError, UsageError
 from ptcap.export._exporter import Request
@@ -35,7 +36,13 @@ def require_instructions(session: Session, found: bool) -> None:
 def profile_of(request: Request, session: Session) -> Profile:
     require_branches(session)
     with workers(session, request.options.jobs) as executor:
-        profile = decode.profile(session, executor=executor, progress=request.progress)
+        profile = decode.profile(
+            session,
+            executor=executor,
+            progress=request.progress,
+            inline=bool(request.options.inline),
+        )
+    request.notes += [guess_note(profile.guesses)] * bool(profile.guesses)
     require_instructions(session, profile.instructions > 0)
     return profile
 

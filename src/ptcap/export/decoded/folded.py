@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from functools import cache
 
+from ptcap.decode import Function
 from ptcap.export._exporter import Request
 from ptcap.export.decoded import decoding
 from ptcap.text import printable
@@ -13,6 +14,7 @@ from ptcap.text import printable
 # A line repeats all of its stack, so without a limit deep recursion takes quadratic space.
 MAX_DEPTH = 500
 CUT = "[deeper]"
+INLINED = "_[i]"  # as flamegraph.pl marks such frames
 
 _FINAL_NUMBER = re.compile(r" (?=[\d.]*$)")  # which readers would take for a second count
 
@@ -31,7 +33,7 @@ def write(request: Request) -> str:
             deeper.clear()
 
         for depth, node in profile.walk():
-            frame = frame_of(node.function.name)
+            frame = frame_of(node.function)
             if depth < MAX_DEPTH:
                 write_deeper()
                 stack[depth:] = [frame]
@@ -48,5 +50,6 @@ def write(request: Request) -> str:
     return f"flamegraph.pl --countname instructions {request.quoted()} > {request.quoted()}.svg"
 
 
-def _frame(name: str) -> str:
+def _frame(function: Function) -> str:
+    name = function.name + INLINED * (function.kind == "inline")
     return _FINAL_NUMBER.sub("_", printable(name).replace(";", ":"))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import BinaryIO
 
-from ptcap.answers.timeline import ENDLESS, LEAST_SOFTWARE_WAIT, Begin, Break, End, Thread, Timeline
+from ptcap.answers.timeline import LEAST_SOFTWARE_WAIT, Begin, Break, End, Thread, Timeline
 from ptcap.decode import Function, Gaps
-from ptcap.decode.model import KEPT_GAPS
+from ptcap.decode.model import KEPT_GAPS, guess_note
+from ptcap.decode.stacks.thread_stack import ENDLESS
 from ptcap.errors import UsageError
 from ptcap.export._exporter import Request
 from ptcap.export.decoded import decoding
@@ -32,7 +33,7 @@ def write(request: Request) -> str:
             f"--start {_spelled(start)} is not before --end {_spelled(end)}",
             remedy="both count from the beginning of the trace",
         )
-    timeline = Timeline(session, start, end, request.progress)
+    timeline = Timeline(session, start, end, request.progress, bool(options.inline))
     decoding.require_instructions(session, timeline.instructions > 0)
     if start > timeline.extent:
         raise UsageError(
@@ -102,6 +103,7 @@ class _Drawing:
         if isinstance(subject, str):
             return self._writer.beginning(track, subject, "wait")
         details = {} if called else {"found_running": True}
+        details |= {"inlined": True} if subject.kind == "inline" else {}
         name, image = printable(subject.name), printable(subject.image.name)
         return self._writer.beginning(track, name, image, **details)
 
@@ -145,6 +147,7 @@ def _note_omissions(request: Request, timeline: Timeline, least: int, drawing: _
         )
     if max(drawing.gaps.counts.values(), default=0) > KEPT_GAPS:
         request.notes.append(f"only the first {KEPT_GAPS:,} gaps of each kind are marked")
+    request.notes += [guess_note(timeline.guesses)] * bool(timeline.guesses)
     decoding.note_unseen(request, drawing.gaps)
 
 

@@ -1,0 +1,47 @@
+/* The stack pointers that a software recording keeps beside a stream. docs/session-format.md has
+ * the format: for each irregular branch a head, the pointer after it, and any number of slots. */
+#pragma once
+
+#include "containers.h"
+
+#define POINTER_HEAD (1ull << 63)
+#define SLOT_CHECK_MASK 0x7fffffff
+
+typedef struct {
+    const uint64_t *at, *end;
+    uint64_t origin; /* the piece's offset in its stream */
+} Pointers;
+
+static inline const uint64_t *next_head(const uint64_t *at, const uint64_t *end)
+{
+    while (at < end && !(*at & POINTER_HEAD))
+        at++;
+    return at;
+}
+
+static inline void pointers_init(Pointers *pointers, const void *data, size_t size, uint64_t origin)
+{
+    const uint64_t *low = data, *end = low + size / sizeof *low, *high = end;
+
+    while (low < high) {
+        const uint64_t *middle = low + (high - low) / 2, *head = next_head(middle, high);
+        if (head < high && (*head ^ POINTER_HEAD) < origin)
+            low = head + 1;
+        else
+            high = middle;
+    }
+    *pointers = (Pointers){next_head(low, end), end, origin};
+}
+
+/* The head for the TIP at `offset` in the piece, or NULL. Offsets must not fall. */
+static inline const uint64_t *pointers_find(Pointers *pointers, uint64_t offset)
+{
+    offset += pointers->origin;
+    while (pointers->end - pointers->at > 1 && (*pointers->at ^ POINTER_HEAD) <= offset) {
+        const uint64_t *head = pointers->at;
+        pointers->at = next_head(head + 1, pointers->end);
+        if ((*head ^ POINTER_HEAD) == offset && pointers->at > head + 1)
+            return head;
+    }
+    return NULL;
+}
