@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import struct
 from typing import NamedTuple
 
@@ -120,11 +121,17 @@ def _signed(word: int) -> int:
     return ((word & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
 
 
+_words = functools.lru_cache(64)(_Words)
+
+
 class _Event:
     def __init__(self, attr: Attr) -> None:
         self.attr = attr
-        self.leader = _Words(_LEADER, attr.sample_type)
-        self.trailer = _Words(TRAILER, attr.sample_type if attr.flags & Flag.SAMPLE_ID_ALL else 0)
+        self.leader = _words(_LEADER, attr.sample_type)
+        self.trailer = _words(TRAILER, attr.sample_type if attr.flags & Flag.SAMPLE_ID_ALL else 0)
+
+
+_NO_EVENT = _Event(parse_attr(b"", b""))
 
 
 class AttrIndex:
@@ -132,7 +139,7 @@ class AttrIndex:
 
     def __init__(self) -> None:
         self.attrs: list[Attr] = []
-        self._first = _Event(parse_attr(b"", b""))
+        self._first = _NO_EVENT
         self._by_id: dict[int, _Event] = {}
 
     def add(self, attr: Attr) -> None:

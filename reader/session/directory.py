@@ -102,7 +102,7 @@ class Stream:
             with open_regular(self.path) as file:
                 return view_of(file.fileno())
         except OSError as error:
-            raise SessionError(f"cannot read {self.path}: {error.strerror}") from None
+            raise layout.unreadable(self.path, error) from None
 
 
 class Session:

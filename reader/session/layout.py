@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from ptcap.errors import SessionError
+from ptcap.errors import MORE_MEMORY, SessionError
 
 FORMAT = 1
 MANIFEST = "session.json"
@@ -41,6 +42,11 @@ def damaged(path: Path, fault: str) -> SessionError:
     return SessionError(f"{path} is damaged: {fault}", remedy=RESTORE)
 
 
+def unreadable(path: Path, error: OSError) -> SessionError:
+    remedy = MORE_MEMORY if error.errno == errno.ENOMEM else RESTORE
+    return SessionError(f"cannot read {path}: {error.strerror}", remedy=remedy)
+
+
 def inside(directory: Path, name: str) -> Path:
     """The path of a session's file. A session may be anyone's, so no link may lead out of it."""
     step = name
@@ -62,7 +68,7 @@ def require_file(path: Path) -> int:
     try:
         status = os.stat(path)
     except OSError as error:
-        raise SessionError(f"cannot read {path}: {error.strerror}", remedy=RESTORE) from None
+        raise unreadable(path, error) from None
     if not stat.S_ISREG(status.st_mode):
         raise damaged(path, "it is not a regular file")
     return status.st_size
@@ -74,7 +80,7 @@ def read_json(path: Path) -> object:
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
-        raise SessionError(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not JSON ({error})") from None
 

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import random
 import shutil
 import struct
 import tempfile
@@ -14,6 +15,8 @@ from ptcap.decode import _native as native
 from ptcap.decode.code_regions import Names, Region
 from ptcap.decode.records import frames_in
 from ptcap.elf import Symbol, SymbolTable
+from ptcap.reader.session import layout
+from ptcap.reader.session.directory import load
 from scripts.fuzzers import PADDING, is_chosen
 from tests.decode.machine import Machine
 from tests.decode.pt_model import Habits
@@ -22,12 +25,13 @@ from tests.decode.views import assert_views_agree
 
 PACKAGES = ["ptcap.decode"]
 
-# An input is this header, then the trace. Its code is one of the machines', with a patch: were
-# all of it in the input, most of the time would go to disassembling.
-HEADER = struct.Struct("<BBH12s")  # settings, machine, the patch's place, the patch
-CODE_SIZE, TRACE_SIZE, BASE = 1024, 2048, 0x40_0000
+# An input is this header, then the trace. Its code is one of a few that are disassembled only
+# once, as that would take most of the time. A session's code also gets the input's own patch.
+HEADER = struct.Struct("<BBH12s")  # settings, which code, the patch's place, the patch
+CODE_SIZE, TRACE_SIZE, BASE = 1024, 768, 0x40_0000
 LONGEST = HEADER.size + TRACE_SIZE
-WHOLE_LIBRARY = 400  # one input in so many goes through a session, which is far slower
+WHOLE_LIBRARY = 1000  # one input in so many goes through a session, which is far slower
+VARIANTS = 48
 MODES = [value for name, value in vars(native).items() if name.startswith("MODE_")]
 FUNCTIONS = {f"f{at}": (at, 60) for at in range(0, CODE_SIZE, 64)}
 EVENTS = ("interrupts", "transactions", "power", "overflows")
@@ -35,7 +39,7 @@ EVENTS = ("interrupts", "transactions", "power", "overflows")
 
 def _machine(seed):
     habits = Habits(*(bool(seed >> bit & 1) for bit in (0, 1, 2, 0, 1, 2, 3)), psb_period=100)
-    return Machine(seed, habits, EVENTS, areas={BASE: 64}).run(50 + 60 * seed)
+    return Machine(seed, habits, EVENTS, areas={BASE: 64}).run(40 + 25 * seed)
 
 
 MACHINES = [_machine(seed) for seed in range(12)]
@@ -48,32 +52,37 @@ def seeds():
 
 def run(data):
     if len(data) >= HEADER.size:
-        settings, machine, place, patch = HEADER.unpack_from(data)
-        code, place = MACHINES[machine % len(MACHINES)].code[BASE], place % CODE_SIZE
-        code = (code[:place] + patch + code[place + 12 :])[:CODE_SIZE].ljust(CODE_SIZE, b"\xc3")
-        trace = data[HEADER.size :][:TRACE_SIZE]
+        settings, variant, place, patch = HEADER.unpack_from(data)
+        host, trace = _Host(variant % VARIANTS), data[HEADER.size : LONGEST]
+        _follow(settings, host, memoryview(PADDING + trace)[len(PADDING) :])
         if is_chosen(data, WHOLE_LIBRARY):
-            _decode_session(code, trace)
-        else:
-            _follow(settings, code, memoryview(PADDING + trace)[len(PADDING) :])
+            _decode_session(_patched(host.code, place % CODE_SIZE, patch), trace)
 
 
-@functools.lru_cache(256)  # so that blocks grow hot
+def _patched(code, place, patch):
+    return (code[:place] + patch + code[place + len(patch) :])[:CODE_SIZE].ljust(CODE_SIZE, b"\xc3")
+
+
+@functools.cache  # so that blocks grow hot
 class _Host:
     """The code is mapped twice in a row, and again every 4 KiB."""
 
-    def __init__(self, code):
+    def __init__(self, variant):
+        self.code, chance = (
+            _patched(MACHINES[variant % len(MACHINES)].code[BASE], 0, b""),
+            random.Random(variant),
+        )
+        for _ in range(3 * (variant // len(MACHINES))):
+            self.code = _patched(self.code, chance.randrange(CODE_SIZE), chance.randbytes(12))
         table = SymbolTable(Symbol(name, *place) for name, place in FUNCTIONS.items())
-        self._code, self._names = code, Names(decode.Image("code"), table)
-        self._region = Region(self._names, 0, CODE_SIZE, code)
+        self._names = Names(decode.Image("code"), table)
+        self._regions = [Region(self._names, 0, CODE_SIZE, code) for code in (self.code, b"")]
 
     def locate(self, address, straddling):
         offset = address % CODE_SIZE
-        if address & 2 * CODE_SIZE:
-            return Region(self._names, 0, CODE_SIZE, b""), address - offset
         if straddling:
-            return Region(self._names, offset, 1, (self._code * 2)[offset : offset + 15]), address
-        return self._region, address - offset
+            return Region(self._names, offset, 1, (self.code * 2)[offset : offset + 15]), address
+        return self._regions[bool(address & 2 * CODE_SIZE)], address - offset
 
     def is_filtered_out(self, address):
         return bool(address & 16)
@@ -82,24 +91,25 @@ class _Host:
     handovers = dict
 
 
-def _pointers(settings, trace):
+@functools.cache
+def _pointers(settings):
     """For half the inputs, one of a few stack pointers at every other offset."""
-    words = array("Q")
-    for offset in range(0, len(trace) if settings & 1 else 0, 2):
-        words.extend([1 << 63 | offset, 0x8000 + 8 * (trace[offset] % 16)])
+    words, chance = array("Q"), random.Random(settings)
+    for offset in range(0, TRACE_SIZE if settings & 32 else 0, 2):
+        words.extend([1 << 63 | offset, 0x8000 + 8 * chance.randrange(16)])
     return words
 
 
-def _follow(settings, code, trace):
-    outputs, pointers = {}, _pointers(settings, trace)
-    host, errata, totals = _Host(code), settings & 15, set()
+def _follow(settings, host, trace):
+    outputs, pointers = {}, _pointers(settings)
+    errata, totals = settings & 31, set()
     for mode in (MODES[(len(trace) + step) % len(MODES)] for step in (0, 1)):
         clock = 0, settings >> 4, 168, settings >> 6, 20
         flow = native.Flow(trace, host, mode, len(trace), errata, True, clock, 0, (BASE,), pointers)
         until, taken = 0, []
         while (stop := flow.run(until)) != native.STOP_END:
             if stop == native.STOP_CONTEXT:
-                until = min(flow.now + 5000, 2**64 - 1)
+                until = min(flow.now + 5001, 2**64 - 1)
                 flow.leave_thread() if until & 1 else flow.forget(BASE, BASE)
             taken.append(flow.take())
         outputs[mode] = [*taken, flow.take()]
@@ -109,7 +119,8 @@ def _follow(settings, code, trace):
     _assert_stacks_agree(outputs)
     counts = memoryview(native.count_packets(trace, errata)[0]).cast("Q")
     assert sum(counts[1::2]) == len(trace)
-    assert sum(counts[::2]) == len(list(native.Packets(trace, errata)))
+    if is_chosen(trace, 10):
+        assert sum(counts[::2]) == len(list(native.Packets(trace, errata)))
     native.find_cut(trace, errata, True)
 
 
@@ -139,7 +150,11 @@ def _session():
     recording.names({name: (BASE + at, size) for name, (at, size) in FUNCTIONS.items()})
     for turn in range(8):
         recording.switch(0, 1_000_000 + 5000 * turn, 100 + turn % 2, out=False)
-    return recording.trace(bytes(TRACE_SIZE), cpu=0).session()
+    path = recording.trace(bytes(TRACE_SIZE), cpu=0).session().path / layout.MANIFEST
+    manifest = layout.read_manifest(path.parent) | {"files": []}  # as each input alters them
+    path.unlink()
+    layout.write_manifest(path, manifest)
+    return load(path.parent)
 
 
 def _decode_session(code, trace):

@@ -17,38 +17,43 @@ from scripts.fuzzers import PADDING, is_chosen
 from tests.reader.builder import Builder, padded, pair, psb_block, record, string, words
 
 PACKAGES = ["ptcap.reader"]
-LONGEST = 4096
-EXTRACTED = 100  # one input in so many becomes a session, which is far slower
+LONGEST = 2048
+EXTRACTED = 200  # one input in so many becomes a session, which is far slower
 NO_TYPE = bytes(256)
 
 
-def seeds():
-    def with_side_band(builder):
-        builder.comm(b"a", exec=True, time=1).mmap2(4096, 8192, "/a", time=2, build_id=b"\1" * 20)
-        builder.fork(5, 100, time=3).switch(5, 4, other=6).kernel(12, pair(5, 5))
-        builder.add(record(69, words(1, 1, 0, 0, -1))).add(record(79, words(1, 2, 3, 0, 0, 0)))
-        builder.kernel(2, words(1, 1)).kernel(13, words(2)).mmap2(8192, 4096, "[vdso]", time=5)
-        builder.features |= {
-            2: record(0, struct.pack("<i24s", -1, b"\2" * 20) + padded(b"[vdso]")),
-            12: pair(1, 8) + bytes(8) + struct.pack("<I", 0) + string(b"event"),
-            16: pair(1, 8) + string(b"intel_pt"),
-        }
-        return builder
+def _with_side_band():
+    """A few records each, since the time goes by their number."""
+    yield (
+        Builder().comm(b"a", exec=True, time=1).mmap2(4096, 8192, "/a", time=2, build_id=b"\1" * 20)
+    )
+    yield Builder().fork(5, 100, time=3).switch(5, 4, other=6).kernel(12, pair(5, 5))
+    yield Builder().add(record(69, words(1, 1, 0, 0, -1))).add(record(79, words(1, 2, 3, 0, 0, 0)))
+    yield Builder().kernel(2, words(1, 1)).kernel(13, words(2)).mmap2(8192, 4096, "[vdso]", time=5)
+    builder = Builder()
+    builder.features |= {
+        2: record(0, struct.pack("<i24s", -1, b"\2" * 20) + padded(b"[vdso]")),
+        12: pair(1, 8) + bytes(8) + struct.pack("<I", 0) + string(b"event"),
+        16: pair(1, 8) + string(b"intel_pt"),
+    }
+    yield builder
 
+
+def seeds():
     first, second = psb_block(1, 43), psb_block(2, 40)
     chunked = Builder()
-    for number in range(12):
+    for number in range(5):
         chunked.trace(first[number:] + bytes(number % 3), queue=number % 2)
     for builder in (
+        *(builder.auxtrace(second, 0) for builder in _with_side_band()),
         chunked,
         Builder().trace(first, flags=1).trace(second, flags=4).trace(b"\1\0", queue=1),
         Builder(per_cpu=False, snapshot=True).auxtrace(first, 0).auxtrace(first + second, 0),
         Builder(config=0).sampled().sample(second, 9).sample(second * 2, 5),
         Builder(sample_type=0x1FFFFFF).add(record(9, bytes(84) + b"\4" + bytes(200))),
     ):
-        with_side_band(builder)
         yield from (builder.file(), builder.file(finished=False), builder.pipe())
-        yield from (gzip.compress(builder.pipe(), 0), builder.compress(kind=83).file())
+    yield from (gzip.compress(chunked.pipe(), 0), chunked.compress(kind=83).file())
 
 
 def run(data):

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import re
 
+MORE_MEMORY = "raise the limit on memory: `ulimit -v`, or the container's"
+
 # The flags that are also keywords: those that take no value, and then the others.
 _SWITCHES = "force|kernel|per-thread|wait-all|lean|no-cache"
 _SETTINGS = (

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 import ptcap
-from ptcap.errors import LaunchError, PtcapError, UsageError, name_flags
+from ptcap.errors import MORE_MEMORY, LaunchError, PtcapError, UsageError, name_flags
 from ptcap.text import printable
 
 if TYPE_CHECKING:
@@ -33,10 +33,6 @@ COMMANDS = {
     "packets": "The PT packets",
     "export": "Write a session in another tool's format",
 }
-_MORE_MEMORY = (
-    "raise the limit (`ulimit -v`, or the container's), or do less at once, as with --jobs 1, "
-    "--tid or --tail"
-)
 
 
 class _Commands(click.Group):
@@ -100,7 +96,7 @@ def main() -> NoReturn:
     except (MemoryError, ImportError, OSError) as error:
         if _is_out_of_memory(error):
             error.__traceback__ = None  # its frames hold what filled the memory
-            _complain(PtcapError("memory ran out", remedy=_MORE_MEMORY))
+            _complain(PtcapError("memory ran out", remedy=MORE_MEMORY))
         elif isinstance(error, ImportError):
             raise
         else:

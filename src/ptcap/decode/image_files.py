@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ptcap.decode.model import Image
 from ptcap.elf import Elf, SymbolTable
 from ptcap.elf.debug_files import DebugSearch
-from ptcap.errors import FormatError, SessionError
+from ptcap.errors import FormatError
 from ptcap.reader.files import checksum_of
 from ptcap.reader.model import KERNEL_PID
 from ptcap.reader.session import layout
@@ -105,7 +105,7 @@ def open_elf(path: Path) -> Elf:
     try:
         return Elf.open(path)
     except OSError as error:
-        raise SessionError(f"cannot read {path}: {error.strerror}", remedy=layout.RESTORE) from None
+        raise layout.unreadable(path, error) from None
 
 
 def is_altered(session: Session, path: Path) -> bool:

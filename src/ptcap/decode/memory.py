@@ -17,7 +17,6 @@ from ptcap.decode.code_regions import Names, Region, cache
 from ptcap.decode.image_files import image_of, is_altered, open_elf
 from ptcap.decode.model import Image
 from ptcap.elf import SymbolTable
-from ptcap.errors import SessionError
 from ptcap.reader.files import open_regular
 from ptcap.reader.model import KERNEL_PID, is_generated
 from ptcap.reader.session import layout
@@ -185,4 +184,4 @@ def _read(path: Path | None, offset: int, size: int) -> bytes:
             size = min(size, os.fstat(file.fileno()).st_size - offset)
             return os.pread(file.fileno(), size, offset) if size > 0 else b""
     except OSError as error:
-        raise SessionError(f"cannot read {path}: {error.strerror}", remedy=layout.RESTORE) from None
+        raise layout.unreadable(path, error) from None
