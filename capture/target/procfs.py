@@ -36,6 +36,10 @@ class Area(NamedTuple):
         return self.name.startswith(b"/") and not self.is_generated
 
     @property
+    def is_memfd(self) -> bool:
+        return self.name.startswith(b"/memfd:")
+
+    @property
     def flags(self) -> int:
         return mmap.MAP_SHARED if self.shared else mmap.MAP_PRIVATE
 
@@ -66,12 +70,15 @@ def parse_executable_areas(maps: bytes) -> list[Area]:
 
 def open_area(pid: int, area: Area) -> int | None:
     """A descriptor for the very file that is mapped, in a container or deleted too, or None."""
-    routes = (
+    routes = [
         f"/proc/{pid}/map_files/{area.start:x}-{area.end:x}".encode(),  # needs privilege
         f"/proc/{pid}/root".encode() + area.name,
         area.name,
         f"/proc/{pid}/exe".encode(),
-    )
+    ]
+    if area.is_memfd:  # which has no path but the target's own descriptor
+        with contextlib.suppress(OSError):
+            routes += [entry.path for entry in os.scandir(f"/proc/{pid}/fd".encode())]
     for route in routes:
         try:
             found = os.stat(route)

@@ -5,14 +5,24 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ptcap.elf.file import ProgramHeader, build_id_of, loaded_segments, offset_of, same_build
-from ptcap.reader.build.image_search import Rejected, Search, Wanted, own_vdso
+from ptcap.elf.debug_files import DebugSearch, Folders, has_symbols, lacks_symbols
+from ptcap.elf.file import (
+    ProgramHeader,
+    build_id_of,
+    elf_in,
+    loaded_segments,
+    offset_of,
+    same_build,
+)
+from ptcap.elf.jit_logs import is_jitdump
+from ptcap.elf.symbol_file import symbols_only
+from ptcap.reader.build.image_search import DELETED, Rejected, Search, Wanted, own_vdso, within
 from ptcap.reader.files import DISK_FULL, Checksum, NewFile, blocks_of, checksum_of, open_regular
 from ptcap.reader.model import KERNEL_PID, Mapping, is_generated
 from ptcap.reader.problems import FREE_SPACE, Problem
@@ -25,7 +35,7 @@ if TYPE_CHECKING:
     from ptcap.reader.build.origin import SavedCode
 
 VDSO = "[vdso]"
-_JITDUMP = re.compile(r".*/jit-\d+\.dump")  # a compiler's log of its code, mapped as a marker
+MAX_FILES_SEARCHED = 500  # in each folder of PTCAP_DEBUG_PATH, as a recording waits for that
 _SELDOM_RUN = ("[heap", "[stack")  # executable in many programs that run nothing there
 _PERF_MAP_SLACK = 60 * 10**9  # ns; when a process started is known only roughly
 _FOREIGN = "pass the recording machine's files with --sysroot, or its `perf archive` with --archive"
@@ -61,6 +71,7 @@ class Images:
         self._missing: dict[str, Rejected] = {}
         self._unsaved: Counter[str] = Counter()
         self._started: dict[int, int | None] = {}  # None once its perf map has been looked for
+        self._debug_folders = Folders(limit=MAX_FILES_SEARCHED)
         self._kcore: list[ProgramHeader] = []
         self._exact: dict[tuple[int, int, int], SavedCode] = {}
         self._ranges: dict[int, list[SavedCode]] = {}
@@ -115,13 +126,15 @@ class Images:
             return mapping
         if mapping.pid == KERNEL_PID:
             return self._in_kcore(mapping)
-        generated = is_generated(name) or bool(_JITDUMP.fullmatch(name))
+        generated = is_generated(name) or is_jitdump(name)
         is_file = name.startswith("/") and not generated
         if self._search.ours:
             self._keep_perf_map(mapping, mapped_by, generated)
         if not is_file and (code := self._saved(mapping)):
             offset = code.offset + mapping.addr - code.addr
             return mapping._replace(image=self._adopt(code.file), image_offset=offset)
+        if is_jitdump(name):  # it never runs, and goes on growing after it was mapped
+            return mapping._replace(image=self._keep_jitdump(name), image_offset=0)
         if generated and name not in self._search.open_files and not name.startswith(_SELDOM_RUN):
             self._unsaved[name] += 1
             return mapping
@@ -150,6 +163,17 @@ class Images:
             with contextlib.suppress(OSError), io.FileIO(os.open(f"/tmp/{name}", flags)) as file:
                 if os.fstat(file.fileno()).st_mtime_ns >= started - _PERF_MAP_SLACK:
                     self._write(f"{layout.IMAGES}/{name}", blocks_of(file.fileno()))
+            if (self._directory / (sizes := f"{layout.IMAGES}/perf-{mapping.pid}.sizes")).exists():
+                self._adopt(sizes)
+
+    def _keep_jitdump(self, filename: str) -> Path | None:
+        descriptor = self._search.open_files.get(filename)
+        if filename not in self._by_file and descriptor is not None:
+            name = self._new_name(filename)
+            mode = os.fstat(descriptor).st_mode & 0o666 | 0o600
+            if not self._write(name, blocks_of(descriptor), mode):
+                self._by_file[filename] = _Image(Path(name))
+        return self._by_file[filename].path if filename in self._by_file else None
 
     def _in_kcore(self, mapping: Mapping) -> Mapping:
         offset = offset_of(self._kcore, mapping.addr)
@@ -206,32 +230,51 @@ class Images:
                 if failure := self._save(file, identity, name):
                     return failure
                 self._by_file[identity] = _Image(Path(name), build_id_of(file.fileno()))
+                self._keep_symbols(file, identity, wanted.filename.removesuffix(DELETED), name)
             return self._by_file[identity]
+
+    def _keep_symbols(self, file: io.FileIO, identity: str, filename: str, image: str) -> None:
+        """Save the names that were split off into a debug file, which an upgrade may remove."""
+        elf, name = elf_in(file.fileno()), f"{layout.debug_prefix(image)}symbols"
+        if not elf or not lacks_symbols(elf) or self._room:
+            return
+        in_root = partial(within, self._search.root) if self._search.root else None
+        search = DebugSearch(filename, folders=self._debug_folders, in_root=in_root)
+        if (debug := search.debug_file(elf, has_symbols)) and debug.path:
+            (self._directory / layout.DEBUG).mkdir(exist_ok=True)
+            key, mode = f"{identity}.symbols", debug.path.stat().st_mode & 0o666 | 0o600
+            if not (self._take_stored(key, name) or self._write(name, symbols_only(debug), mode)):
+                self._keep_stored(key, name)
 
     def _save(self, file: io.FileIO, identity: str, name: str) -> Rejected | None:
         """Copy a file, or link to the store's copy. A link to the original could be overwritten."""
-        path = self._directory / name
-        stored = self._store / identity if self._store else None
-        if stored:
-            with contextlib.suppress(OSError):
-                checksum = Checksum(*map(int, os.readlink(f"{stored}.checksum").split()))
-                os.link(stored, path)
-                self.checksums[name] = checksum
-                return None
+        if self._take_stored(identity, name):
+            return None
         status = os.fstat(file.fileno())
         if self._room and not self._room.make(status.st_size):
             return Rejected(f"could not be saved ({os.strerror(DISK_FULL[0])})")
         if failure := self._write(name, blocks_of(file.fileno()), status.st_mode & 0o666 | 0o600):
             return failure
         if _identity(file) != identity:
-            path.unlink()
+            (self._directory / name).unlink()
             del self.checksums[name]
             return Rejected("was changed while it was being saved", changed=True)
-        if stored:
-            with contextlib.suppress(OSError):
-                os.link(path, stored)
-                os.symlink("{} {}".format(*self.checksums[name]), f"{stored}.checksum")
+        self._keep_stored(identity, name)
         return None
+
+    def _take_stored(self, key: str, name: str) -> bool:
+        if self._store:
+            with contextlib.suppress(OSError):
+                checksum = Checksum(*map(int, os.readlink(self._store / f"{key}.checksum").split()))
+                os.link(self._store / key, self._directory / name)
+                self.checksums[name] = checksum
+        return name in self.checksums
+
+    def _keep_stored(self, key: str, name: str) -> None:
+        if self._store:
+            with contextlib.suppress(OSError):
+                os.link(self._directory / name, self._store / key)
+                os.symlink("{} {}".format(*self.checksums[name]), self._store / f"{key}.checksum")
 
     def _write(self, name: str, blocks: Iterable[bytes], mode: int = 0o666) -> Rejected | None:
         path = self._directory / name

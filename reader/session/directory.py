@@ -202,6 +202,16 @@ class Session:
             return None
         return path if os.path.isfile(path) else None
 
+    def add_debug_files(self, sources: dict[str, Path]) -> None:
+        """Copy in files by name. This is for `decode.save_debug_files`, and may change."""
+        from ptcap.reader.session.amend import add_debug_files
+
+        try:
+            add_debug_files(self.path, sources)
+        finally:
+            self._manifest = layout.read_manifest(self.path)
+            vars(self).pop("checksums", None)
+
     def close(self) -> None:
         """Delete the session if it is temporary and was not saved."""
         if self._directory.delete:

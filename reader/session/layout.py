@@ -21,6 +21,7 @@ TASKS = "tasks.json"
 SIDEBAND = "sideband.data"
 PERF_DATA = "perf.data"
 IMAGES = "images"
+DEBUG = "debug"
 TRACE = "trace"
 KCORE = "images/kcore"
 KALLSYMS = "images/kallsyms"
@@ -36,6 +37,11 @@ _LIMITS = dict.fromkeys(("prot", "flags", "pmu_type"), range(1 << 32)) | dict.fr
     ("pid", "tid", "ppid", "ptid", "cpu", "returncode"), range(-(1 << 31), 1 << 31)
 )
 _NOT_BYTES = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # surrogates that os.fsdecode never gives
+
+
+def debug_prefix(image: str) -> str:
+    """How the names of an image's debug files start."""
+    return f"{DEBUG}/{image.rpartition('/')[2]}."
 
 
 def damaged(path: Path, fault: str) -> SessionError:

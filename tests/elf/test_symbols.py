@@ -107,14 +107,69 @@ def test_separate_debug_files(tmp_path, monkeypatch, place, flags):
             "_ZN4core3ptr42drop_in_place$LT$alloc..string..String$GT$17h0123456789abcdefE",
             "core::ptr::drop_in_place<alloc::string::String>",
         ),
+        (
+            "_Z1fIiENSt9enable_ifIXsrSt6is_podIT_E5valueEvE4typeEv",
+            "std::enable_if<std::is_pod<int>::value, void>::type f<int>()",
+        ),
+        ("_D4shop7addItemFiZv.part.0", "shop.addItem(int) (.part.0)"),
+        (
+            "_D2io__T5writeTAyaZQlFNfQjZv@plt",
+            "io.write!(immutable(char)[]).write(immutable(char)[])@plt",
+        ),
+        ("_Dmain", "D main"),
+        ("$s10Foundation4DataV5countSivg", "Foundation.Data.count.getter : Swift.Int"),
+        ("_i_Shop__add_to_", "-[Shop add:to:]"),
+        ("__shop_MOD_add_item", "shop::add_item"),
+        ("_QMshopFtotalPadd_item", "shop::total::add_item"),
+        ("shop__add_item", "shop__add_item"),
+        ("_DYNAMIC", "_DYNAMIC"),
         ("_Zebra", "_Zebra"),
         ("_Z1f\udcff", "_Z1f\udcff"),
         ("_Z1f" + "P" * 100_000 + "i", "_Z1f" + "P" * 100_000 + "i"),
     ],
-    ids=range(8),
+    ids=range(18),
 )
 def test_demangling(mangled, plain):
     assert demangle(mangled) == plain
+
+
+@pytest.mark.parametrize(
+    ("mark", "mangled", "plain"),
+    [
+        ("__gnat_initialize", "shop__orders__add_item__2", "shop.orders.add_item"),
+        ("__go_init_main", "example_0com_1shop.Cart.add__item", "example.com/shop.Cart.add_item"),
+    ],
+)
+def test_names_that_c_could_have_are_read_only_in_their_language(tmp_path, mark, mangled, plain):
+    for names, found in (([mangled, mark], 1), ([mangled], 0)):
+        source = "".join(f".type {name}, @function; {name}: ret\n" for name in names)
+        binutils("as", "-o", tmp_path / "f.o", input=source)
+        binutils("ld", "-shared", "-o", tmp_path / "f.so", tmp_path / "f.o")
+        assert len(table_of(tmp_path / "f.so").find(plain)) == found
+
+
+@pytest.mark.parametrize(
+    ("mode", "linker"),
+    [
+        ("exe", "internal"),
+        pytest.param("pie", "internal", marks=pytest.mark.soak),
+        pytest.param("pie", "external", marks=pytest.mark.soak),
+    ],
+)
+def test_stripped_go_has_the_functions_that_its_symbols_had(tmp_path, mode, linker):
+    (tmp_path / "main.go").write_text("package main\nfunc main() { println(1) }\n")
+    flags = [f"-buildmode={mode}", f"-ldflags=-linkmode={linker}"]
+    binutils("go", "build", *flags, "-o", "whole", "main.go", cwd=tmp_path)
+    binutils("strip", "-o", "bare", "whole", cwd=tmp_path)
+    bare = table_of(tmp_path / "bare")
+    named = [
+        s
+        for s in table_of(tmp_path / "whole").symbols
+        if re.fullmatch(r"(main|runtime)\.\w+", s.name)
+    ]
+    named = [symbol for symbol in named if symbol.name not in ("runtime.text", "runtime.etext")]
+    assert len(named) > 500
+    assert [bare.at(s.address + s.size - 1)[:2] for s in named] == [s[:2] for s in named]
 
 
 @pytest.mark.soak

@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ptcap.capture.hardware.watch import jitdump
 from ptcap.capture.target import procfs
+from ptcap.elf.jit_logs import is_jitdump, read_jitdump
 from ptcap.reader.build.origin import SavedCode
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
@@ -74,7 +74,10 @@ class GeneratedCode:
         if needs_copying(area):
             self._space(pid).mapped.add((area.start, area.end))
             self._interval, self._due = _FIRST_INTERVAL, self._rested
-        elif jitdump.is_marker(area) and (descriptor := procfs.open_area(pid, area)) is not None:
+        elif (
+            is_jitdump(os.fsdecode(area.name))
+            and (descriptor := procfs.open_area(pid, area)) is not None
+        ):
             self._space(pid).dumps.append((area, descriptor))
 
     def forget(self, pid: int) -> None:
@@ -143,7 +146,7 @@ class GeneratedCode:
         for number, (area, descriptor) in enumerate(space.dumps):
             with open(descriptor, "rb", closefd=False) as file:
                 dump = file.read()
-            loads += jitdump.code_loads(dump)
+            loads += [(load.address, load.code) for load in read_jitdump(dump)]
             self._save(space, (area.start, area.end), f"{stem}-{number}.jitdump", [(0, dump)])
         # A jitdump has code that was unmapped before we could read it. Memory is the newer.
         described = {s for s in space.mapped if any(s[0] <= at < s[1] for at, _ in loads)}

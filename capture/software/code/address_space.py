@@ -17,6 +17,7 @@ from ptcap.capture.target import procfs
 
 if TYPE_CHECKING:
     from ptcap.capture.target.code_places import Place
+from ptcap.elf.jit_logs import is_jitdump
 
 PAGE = 4096
 LONGEST_INSTRUCTION = 15
@@ -153,7 +154,8 @@ class Space:
             offset = region.area.offset + address - region.area.start
             in_file = os.pread(region.file.descriptor, PAGE, offset)
             known = Page(in_file.ljust(PAGE, b"\0"), region.born, True)
-        if not known or known.data[start:end] != data[start:end]:
+        renamed = not region.file and self._output.perf_maps.take_renamed(min(self.pids), address)
+        if not known or renamed or known.data[start:end] != data[start:end]:
             self._output.code_replaced |= known is not None
             born = self._output.generated(self.pids, address, data)
             known = self._saved[address] = Page(data, born, True)
@@ -272,10 +274,11 @@ class Space:
 
     def _add(self, tid: int, area: procfs.Area, part: procfs.Area) -> None:
         lasting = area.is_file and area.inode not in self._writable_files
-        file = self._files.open(tid, area) if lasting else None
-        born = 0
-        if file or area.name == b"[vdso]":
-            born = self._output.mapped(self.pids, part, file.build_id if file else None)
+        # A file that may change is announced too, for its names. Its pages are saved as they run.
+        named = self._files.open(tid, area) if area.is_file or area.is_memfd else None
+        file, born = named if lasting else None, 0
+        if named or area.name == b"[vdso]" or is_jitdump(os.fsdecode(area.name)):
+            born = self._output.mapped(self.pids, part, named.build_id if named else None)
             _drop(self._saved, part.start, part.end)
         aliased = area.shared or (area.inode != 0 and not file)
         volatile = bool(area.prot & mmap.PROT_WRITE) or aliased or self._all_volatile

@@ -12,8 +12,9 @@ from functools import partial
 from ptcap.capture.backend import Job
 from ptcap.capture.host._native import read_tsc
 from ptcap.capture.software.output.clock import Clock
-from ptcap.capture.software.output.generated_code import GeneratedCode, Version, size_of_perf_map
+from ptcap.capture.software.output.generated_code import GeneratedCode, Version
 from ptcap.capture.software.output.log import Entries, Log
+from ptcap.capture.software.output.perf_maps import PerfMaps
 from ptcap.capture.software.output.streams import Chunk, Streams
 from ptcap.capture.target import procfs
 from ptcap.reader.build.origin import SavedCode
@@ -30,6 +31,7 @@ class Output:
 
     def __init__(self, job: Job, *, timed: bool, compress_returns: bool, filters: str) -> None:
         self.error: Exception | None = None  # why nothing more is being written
+        self.perf_maps = PerfMaps()
         self.code_replaced = False  # whether an address has held two versions of code
         self._job = job
         self.clock = Clock()
@@ -96,7 +98,7 @@ class Output:
     def generated(self, pids: set[int], address: int, code: bytes) -> int:
         """Save and announce a version of code that no file holds."""
         born, self._has_generated = read_tsc(), True
-        time, names = self.clock.nanoseconds(born), size_of_perf_map(min(pids))
+        time, names = self.clock.nanoseconds(born), self.perf_maps.size(min(pids))
         version = Version(born, time, tuple(sorted(pids)), address, code, names)
         self._submit(self._generated.add, version)
         return born

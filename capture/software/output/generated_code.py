@@ -82,11 +82,3 @@ class GeneratedCode:
             (self._directory / name).parent.mkdir(exist_ok=True)
         with open(os.path.join(self._directory, name), "ab") as file:
             file.write(data)
-
-
-def size_of_perf_map(pid: int) -> int | None:
-    """A compiler may give one address several names in turn, and this tells which it has given."""
-    try:
-        return os.lstat(f"/tmp/perf-{pid}.map").st_size
-    except OSError:
-        return None

@@ -27,6 +27,7 @@ COMMANDS = {
     "doctor": "What this machine can record, why not, and the fix",
     "info": "What is in a session",
     "maps": "The mappings of a session",
+    "debug-files": "Which images lack names or lines; add their debug files",
     "verify": "Whether a session is whole",
     "report": "What ran, and how often",
     "history": "The last things that ran",
@@ -42,7 +43,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"ptcap.cli.commands.{cmd_name}").command
+        module = f"ptcap.cli.commands.{cmd_name.replace('-', '_')}"
+        command: click.Command = importlib.import_module(module).command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -19,6 +19,8 @@ from ptcap import lazy
 
 _NAMES = {
     "answers.coverage": "Coverage Edge Span coverage",
+    "answers.debug_files": "DebugStatus debug_status save_debug_files",
+    "elf.inlined_calls": "InlinedCall",
     "elf.source_lines": "LineRange SourceLine",
     "decode.image_files": "ImageFile open_image",
     "decode.iterators": "Block Instruction Ptwrite addresses blocks instructions ptwrites",
@@ -36,6 +38,9 @@ if TYPE_CHECKING:
     from ptcap.answers.coverage import Edge as Edge
     from ptcap.answers.coverage import Span as Span
     from ptcap.answers.coverage import coverage as coverage
+    from ptcap.answers.debug_files import DebugStatus as DebugStatus
+    from ptcap.answers.debug_files import debug_status as debug_status
+    from ptcap.answers.debug_files import save_debug_files as save_debug_files
     from ptcap.answers.history import Step as Step
     from ptcap.answers.history import ThreadHistory as ThreadHistory
     from ptcap.answers.history import history as history
@@ -71,6 +76,7 @@ if TYPE_CHECKING:
     from ptcap.decode.stacks.cursor import Position as Position
     from ptcap.decode.stacks.places import Frame as Frame
     from ptcap.decode.stacks.places import Place as Place
+    from ptcap.elf.inlined_calls import InlinedCall as InlinedCall
     from ptcap.elf.source_lines import LineRange as LineRange
     from ptcap.elf.source_lines import SourceLine as SourceLine
 else:

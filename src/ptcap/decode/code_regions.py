@@ -27,6 +27,12 @@ BYTES_PER_ENTRY = 1000
 _HOLE = bytes(64)
 
 
+def id_of(*words: str) -> int:
+    """An odd number of 64 bits, so never 0."""
+    digest = hashlib.blake2b(os.fsencode(" ".join(words)), digest_size=8).digest()
+    return int.from_bytes(digest, "little") | 1
+
+
 class Names:
     """The functions of one image. Each has an id that is the same in every process."""
 
@@ -41,11 +47,8 @@ class Names:
         self.image = image
         self._table = table or SymbolTable([])
         self._segments = segments
-        self._ids: dict[Symbol, int] = {}
-        self._roles: dict[int, int] = {}
-        source = os.fsencode(f"{image.filename} {image._identity} {version}")
-        digest = hashlib.blake2b(source, digest_size=8).digest()
-        self._rest = int.from_bytes(digest, "little") | 1
+        self._ids: dict[Symbol, tuple[int, int, int]] = {}
+        self._rest = id_of(image.filename, image._identity, version)
         name = image.name if image.name.startswith("[") else f"[{image.name}]"
         self.functions = {self._rest: Function(name, image, 0, 0)}
         self.bytes_held = BYTES_PER_SYMBOL * len(self._table.symbols)
@@ -58,23 +61,24 @@ class Names:
         symbol = self._table.at(address)
         if not symbol:
             return self._rest, native.BLOCK_VAGUE, self._table.next_after(address) - address
-        function = self._ids.get(symbol) or self._add(symbol)
-        is_entry = address == symbol.address and self.functions[function].offset == offset
-        flags = native.BLOCK_ENTRY * is_entry | self._roles[function]
-        return function, flags, symbol.address + symbol.size - address
+        if symbol not in self._ids:
+            number, function, whole = self._identify(symbol)
+            self.functions[number] = function
+            self._ids[symbol] = number, whole.address, role_of(whole.name)
+        number, entry, role = self._ids[symbol]
+        flags = native.BLOCK_ENTRY * (address == entry) | role
+        return number, flags, symbol.address + symbol.size - address
 
-    def _add(self, part: Symbol) -> int:
+    def _identify(self, part: Symbol) -> tuple[int, Function, Symbol]:
+        """The id of the function that a symbol is part of, the function, and its own symbol."""
         symbol = part
         if ".cold" in part.name:  # the unlikely paths of a function, laid out apart from it
             symbol = self._by_name.get(part.name.partition(".cold")[0]) or part
         start = symbol.address
         offset = start if self._segments is None else offset_of(self._segments, start) or 0
         name = demangle(symbol.name, self._table.language) or f"{self.image.name}+{start:#x}"
-        function = (self._rest + 2 * (start + 1)) % (1 << 64)
-        self.functions[function] = Function(name, self.image, offset, symbol.size)
-        self._roles[function] = role_of(symbol.name)
-        self._ids[part] = function
-        return function
+        number = (self._rest + 2 * (start + 1)) % (1 << 64)
+        return number, Function(name, self.image, offset, symbol.size), symbol
 
     @cached_property
     def _by_name(self) -> dict[str, Symbol | None]:

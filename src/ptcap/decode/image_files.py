@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from ptcap.decode.model import Image
 from ptcap.elf import Elf, SymbolTable
-from ptcap.elf.debug_files import DebugSearch
+from ptcap.elf.debug_files import DebugSearch, Folders
 from ptcap.errors import FormatError
-from ptcap.reader.files import checksum_of
+from ptcap.reader.files import checksum_of, open_regular
 from ptcap.reader.model import KERNEL_PID
 from ptcap.reader.session import layout
 
@@ -25,18 +26,18 @@ if TYPE_CHECKING:
 class ImageFile:
     """A session's copy of an image. Addresses here are as it was linked, not as it was mapped.
 
-    `elf` and `symbols` are for ptcap's own use, and may change.
+    What the manual does not list is for ptcap's own use, and may change.
     """
 
-    def __init__(self, image: Image, path: Path) -> None:
+    def __init__(self, image: Image, path: Path, search: DebugSearch | None = None) -> None:
         self.image = image
         self.path = path
         self.elf = open_elf(path)
-        self._search = DebugSearch(image.filename)
+        self.search = search or DebugSearch(image.filename)
 
     @cached_property
     def symbols(self) -> SymbolTable:
-        return SymbolTable.of_elf(self.elf, search=self._search)
+        return SymbolTable.of_elf(self.elf, search=self.search)
 
     def address_of(self, offset: int) -> int | None:
         """The address of a file offset, or None if no segment loads it."""
@@ -56,25 +57,34 @@ class ImageFile:
         """
         return self._inlined.at(address) if self._inlined else ((), 1 << 64)
 
+    def declaration_of(self, call: InlinedCall) -> tuple[str, SourceLine | None]:
+        assert self._inlined
+        return self._inlined.declaration_of(call)
+
+    def stretches(self) -> Iterator[tuple[list[LineRange], bool]]:
+        """`lines` by stretch of code, each with whether the compiler optimised it."""
+        for rows, unit in self._lines.sequences() if self._lines else ():
+            yield rows, unit.is_optimised
+
     @cached_property
-    def _units(self) -> Units | None:
-        if not (elf := self._search.line_file(self.elf)):
+    def units(self) -> Units | None:
+        if not (elf := self.search.line_file(self.elf)):
             return None
         from ptcap.elf.units import Units
 
-        return Units(elf, self._search)
+        return Units(elf, self.search)
 
     @cached_property
     def _lines(self) -> LineTable | None:
         from ptcap.elf.source_lines import LineTable
 
-        return LineTable(self._units) if self._units else None
+        return LineTable(self.units) if self.units else None
 
     @cached_property
     def _inlined(self) -> InlinedCalls | None:
         from ptcap.elf.inlined_calls import InlinedCalls
 
-        return InlinedCalls(self._units) if self._units else None
+        return InlinedCalls(self.units) if self.units else None
 
 
 def open_image(session: Session, image: Image) -> ImageFile | None:
@@ -82,8 +92,18 @@ def open_image(session: Session, image: Image) -> ImageFile | None:
     mappings = {mapping.image: mapping for mapping in session.mappings if mapping.image}
     for path, mapping in mappings.items():
         if path and image_of(session, mapping) == (image, True):
-            return ImageFile(image, path)
+            return saved_image(session, image, path)
     return None
+
+
+def saved_image(
+    session: Session, image: Image, path: Path, folders: Folders | None = None
+) -> ImageFile:
+    """The image at `path`, with the debug files that the session keeps for it."""
+    prefix = layout.debug_prefix(_name_of(session, path))
+    names = [name for name in session.checksums.names if name.startswith(prefix)]
+    saved = (session.file(name) for name in names if not session.checksums.damage_to(name))
+    return ImageFile(image, path, DebugSearch(image.filename, list(filter(None, saved)), folders))
 
 
 def image_of(session: Session, mapping: Mapping) -> tuple[Image, bool]:
@@ -104,6 +124,18 @@ def image_of(session: Session, mapping: Mapping) -> tuple[Image, bool]:
 def open_elf(path: Path) -> Elf:
     try:
         return Elf.open(path)
+    except OSError as error:
+        raise layout.unreadable(path, error) from None
+
+
+def read_saved(path: Path | None, offset: int, size: int) -> bytes:
+    """As much as there is of part of a session's file."""
+    if not path:
+        return b""
+    try:
+        with open_regular(path) as file:
+            size = min(size, os.fstat(file.fileno()).st_size - offset)
+            return os.pread(file.fileno(), size, offset) if size > 0 else b""
     except OSError as error:
         raise layout.unreadable(path, error) from None
 

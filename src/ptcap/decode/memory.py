@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
-import zlib
 from bisect import bisect_right
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
 from ptcap.decode import x86
 from ptcap.decode.code_regions import Names, Region, cache
-from ptcap.decode.image_files import image_of, is_altered, open_elf
+from ptcap.decode.image_files import is_altered, read_saved
 from ptcap.decode.model import Image
-from ptcap.elf import SymbolTable
-from ptcap.reader.files import open_regular
+from ptcap.decode.names.sources import Naming
 from ptcap.reader.model import KERNEL_PID, is_generated
-from ptcap.reader.session import layout
 
 if TYPE_CHECKING:
     from ptcap.reader import Mapping, MappingChange, Session
@@ -50,8 +45,8 @@ class Memory:
         self.is_altered = functools.cache(functools.partial(is_altered, session))
         self._session = session
         self._processes: dict[int, Process] = {}
-        self._names: dict[tuple[object, ...], tuple[Names, bool]] = {}
-        self._listings: dict[Path | None, _Listing] = {}
+        self._naming = Naming(session)
+        self._generated: dict[tuple[int, Mapping, int], tuple[Names, int]] = {}
 
     def process(self, pid: int) -> Process:
         if pid not in self._processes:
@@ -78,7 +73,7 @@ class Memory:
             return _NOWHERE, address
         if mapping.image and self.is_altered(mapping.image):
             mapping = mapping._replace(image=None)
-        names, is_elf = self._names_of(pid, mapping)
+        _, is_elf = self._naming.image_of(mapping)
         origin = mapping.addr - (mapping.image_offset if is_elf else _offset_of(mapping))
         edges = self.process(pid).edges
         index = bisect_right(edges, address)
@@ -88,12 +83,18 @@ class Memory:
         offset = start - origin
 
         def read() -> bytes:
-            return _read(mapping.image, mapping.image_offset + start - mapping.addr, size)
+            return read_saved(mapping.image, mapping.image_offset + start - mapping.addr, size)
 
         if is_elf:
+            names = self._naming.of_image(mapping)
             key = names, offset, size
             return cache.get(key, lambda: Region(names, offset, size, read())), start
-        return _region_of(names, offset, size, read()), start
+        code = read()
+        if mapping.pid == KERNEL_PID or not is_generated(mapping.filename):
+            return _region_of(self._naming.of_image(mapping), offset, size, code), start
+        if (part := (pid, mapping, start)) not in self._generated:
+            self._generated[part] = self._naming.of_generated(pid, mapping, start, size, code)
+        return _region_of(*self._generated[part], size, code), start
 
     def join(self, pid: int, time: int | None, address: int) -> Region:
         """A region for the one instruction at `address`, which runs on past the end of its own."""
@@ -122,25 +123,6 @@ class Memory:
                 return False
         return bool(ranges)
 
-    def _names_of(self, pid: int, mapping: Mapping) -> tuple[Names, bool]:
-        """The functions of a mapping's image, and whether that is a saved ELF file."""
-        listing = None
-        if mapping.pid == KERNEL_PID:
-            listing = self._session.kallsyms
-        elif is_generated(mapping.filename):
-            listing = self._session.file(f"{layout.IMAGES}/perf-{pid}.map")
-        key = mapping.filename, mapping.build_id, mapping.image, listing
-        if key not in self._names:
-            image, is_elf = image_of(self._session, mapping)
-            if is_elf and (path := mapping.image):
-                names = cache.get((image, image.filename), lambda: _elf_names(image, path))
-            else:
-                if listing not in self._listings:
-                    self._listings[listing] = _Listing(listing, mapping.pid == KERNEL_PID)
-                names = self._listings[listing].names(image)
-            self._names[key] = names, is_elf
-        return self._names[key]
-
 
 def _offset_of(mapping: Mapping) -> int:
     return (
@@ -152,36 +134,3 @@ def _offset_of(mapping: Mapping) -> int:
 
 def _region_of(names: Names, offset: int, size: int, code: bytes) -> Region:
     return cache.get((names, offset, size, code), lambda: Region(names, offset, size, code))
-
-
-def _elf_names(image: Image, path: Path) -> Names:
-    elf = open_elf(path)
-    return Names(image, SymbolTable.of_elf(elf, image.filename), elf.segments)
-
-
-class _Listing:
-    """A text file of names: the kernel's, which all its modules share, or a compiler's."""
-
-    def __init__(self, path: Path | None, is_kernel: bool) -> None:
-        self._text = _read(path, 0, layout.MAX_JSON) if path and path.is_file() else b""
-        self._version = f"{len(self._text)}-{zlib.crc32(self._text)}"
-        self._parse = SymbolTable.of_kallsyms if is_kernel else SymbolTable.of_perf_map
-
-    @cached_property
-    def _table(self) -> SymbolTable:
-        return self._parse(os.fsdecode(self._text))
-
-    def names(self, image: Image) -> Names:
-        key = image, image.filename, self._version
-        return cache.get(key, lambda: Names(image, self._table, version=self._version))
-
-
-def _read(path: Path | None, offset: int, size: int) -> bytes:
-    if not path:
-        return b""
-    try:
-        with open_regular(path) as file:
-            size = min(size, os.fstat(file.fileno()).st_size - offset)
-            return os.pread(file.fileno(), size, offset) if size > 0 else b""
-    except OSError as error:
-        raise layout.unreadable(path, error) from None

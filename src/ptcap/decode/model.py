@@ -60,12 +60,35 @@ class Function(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """`native`, or `inline` for the inlined copies of a function, which have no one place."""
-        return "inline" if isinstance(self, InlinedFunction) else "native"
+        """`native`, `python`, or `inline` for a function's inlined copies, which have no place."""
+        return "native"
+
+    @property
+    def file(self) -> str | None:
+        """The source of a Python function."""
+        return None
 
 
 class InlinedFunction(Function):
     __slots__ = ()
+
+    @property
+    def kind(self) -> str:
+        return "inline"
+
+
+class PythonFunction(Function):
+    """Its name is its qualified one, its image is its source, and its code is CPython's stub."""
+
+    __slots__ = ()
+
+    @property
+    def kind(self) -> str:
+        return "python"
+
+    @property
+    def file(self) -> str:
+        return self.image.filename
 
 
 _CAUSES = {

@@ -63,7 +63,7 @@ class DebugSearch:
         in_root: Callable[[str], Path | None] | None = None,
     ) -> None:
         self._filename = filename if filename and filename.startswith("/") else None
-        self._saved = saved
+        self.saved = saved
         self._folders = folders or Folders()
         self._in_root = in_root
 
@@ -75,7 +75,7 @@ class DebugSearch:
         crc = int.from_bytes(link[-4:], "little")
         for debug in _opened(self._candidates(elf.build_id, _first_string(link))):
             is_alike = debug.build_id == elf.build_id and wanted(debug)
-            if is_alike and (elf.build_id or _crc32(debug) == crc):
+            if is_alike and (elf.build_id or debug.path in self.saved or _crc32(debug) == crc):
                 return debug
         return None
 
@@ -101,7 +101,7 @@ class DebugSearch:
         homes += [os.path.dirname(self._filename)] if self._filename else []
         named = self._on_either_system(os.path.join(home, name) for home in homes or ["/"])
         others = (path for build_id, path in self._folders.files if not build_id)
-        for paths in (self._saved, named, self._candidates(identity, ""), others):
+        for paths in (self.saved, named, self._candidates(identity, ""), others):
             for other in _opened(paths):
                 if identity == (other.build_id or _own_checksum(other)):
                     return other
@@ -122,14 +122,14 @@ class DebugSearch:
 
     def _named(self, places: list[str], saved_as: str = ".dwp") -> Path | None:
         names = {os.path.basename(place) for place in places}
-        saved = (path for path in self._saved if path.name.endswith(saved_as))
+        saved = (path for path in self.saved if path.name.endswith(saved_as))
         for paths in (saved, self._on_either_system(places)):
             if found := next(_opened(paths), None):
                 return found.path
         return next((path for _, path in self._folders.files if path.name in names), None)
 
     def _candidates(self, build_id: str | None, link: str) -> Iterator[Path]:
-        yield from self._saved
+        yield from self.saved
         chosen = self._folders.paths
         if build_id:
             by_id = f".build-id/{build_id[:2]}/{build_id[2:]}.debug"

@@ -14,8 +14,8 @@ _RUST_SIGNS = dict(zip(["SP", "BP", "RF", "LT", "GT", "LP", "RP", "C"], "@*&<>()
 _CLONE = re.compile(r"(\.(cold|part|isra|constprop|lto_priv|localalias|llvm)(\.\d+)*|\.\d+)+$")
 _GFORTRAN = re.compile(r"__([a-z][a-z0-9_.]*)_MOD_(\w+)")
 _FLANG = re.compile(r"_Q((?:[MSF][a-z0-9_]*)*P[a-z][a-z0-9_]*)")
-_GCCGO_ESCAPE = re.compile(r"_(?:([_0-9])|x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
-_GCCGO_SIGNS = dict(zip("_0123456789", "_./*,{}[]()", strict=True))
+_GCCGO_ESCAPE = re.compile(r"_(?:([_0-9a-c])|x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
+_GCCGO_SIGNS = dict(zip("_0123456789abc", '_./*,{}[]()" ;', strict=True))
 
 
 def demangle(name: str, language: str = "") -> str:
@@ -41,6 +41,11 @@ def language_of(names: bytes) -> str:
     """The language whose run-time library a table of symbols' names shows, if `demangle` asks."""
     marks = {"ada": b"\0__gnat_", "go": b"\0__go_"}
     return next((language for language, mark in marks.items() if mark in names), "")
+
+
+def without_clone_marks(name: str) -> str:
+    """`f` for `f.constprop.0`, a copy that the compiler made of it."""
+    return _CLONE.sub("", name)
 
 
 def without_parameters(name: str) -> str:

@@ -153,7 +153,7 @@ class Elf:
         if self._shstrndx < len(rows):
             offset, size = rows[self._shstrndx][4:6]
             names = self.data[offset : offset + size]
-        return [Section(_string(names, row[0]), *row[1:]) for row in rows]
+        return [Section(string_at(names, row[0]), *row[1:]) for row in rows]
 
     def section(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)
@@ -212,7 +212,7 @@ class Elf:
                 names = self._strings(table)
                 found += [
                     Symbol(
-                        _string(names, name),
+                        string_at(names, name),
                         value,
                         size,
                         info >> 4 == STB_LOCAL,
@@ -243,10 +243,18 @@ class Elf:
             for row in self._rows(layout, table.offset, table.size):
                 kind = row[1] & 0xFF
                 if kind in (6, 7) and row[1] >> shift < len(rows):  # GLOB_DAT, JUMP_SLOT
-                    slots[row[0]] = _string(names, rows[row[1] >> shift][0])
+                    slots[row[0]] = string_at(names, rows[row[1] >> shift][0])
                 elif kind == 37 and len(row) == 3:  # IRELATIVE
                     slots[row[0]] = row[2]
         return slots
+
+    def pointer_at(self, address: int) -> int:
+        """The link-time value of a pointer. A linker may leave it to a relocation."""
+        offset, size = self.offset_of(address), 8 if self.wide else 4
+        value = 0 if offset is None else int.from_bytes(self.data[offset : offset + size], "little")
+        tables = (table for table in self.sections if table.type == SHT_RELA and self.wide)
+        rows = (row for table in tables for row in self._rows("<QQQ", table.offset, table.size))
+        return value or next((int(row[2]) for row in rows if row[0] == address), 0)
 
     def _symbols(self, table: Section) -> Iterator[tuple[int, ...]]:
         """st_name, st_info, st_shndx, st_value and st_size of each symbol."""
@@ -304,5 +312,5 @@ def offset_of(segments: list[ProgramHeader], address: int) -> int | None:
     return None
 
 
-def _string(table: bytes, offset: int) -> str:
+def string_at(table: bytes, offset: int) -> str:
     return table[offset : table.find(0, offset)].decode(errors="surrogateescape")

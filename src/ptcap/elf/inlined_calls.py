@@ -57,6 +57,7 @@ class _Function:
             name = self._names.of(Die.from_buffer_copy(origin)) or "[inlined]"
             site = SourceLine(path, line) if line and (path := unit.file(file)) else None
             call = InlinedCall(name, site, entry, unit.number << 40 | offset)
+            self._names.origins[call.copy] = unit, origin
             chain = self.chains[copy] = (*chain, call)
         return chain
 
@@ -67,6 +68,7 @@ class InlinedCalls:
         self._entries: dict[Unit, Intervals[bytes]] = {}
         self._functions: dict[bytes, _Function] = {}
         self._names = _Names()
+        self._declarations: dict[bytes, tuple[str, SourceLine | None]] = {}
         self._recent: tuple[int, int, _Function | None] = 0, 0, None
 
     def at(self, address: int) -> tuple[tuple[InlinedCall, ...], int]:
@@ -80,6 +82,16 @@ class InlinedCalls:
         copy, limit = function.owners[index], function.ends[index]
         chain = function.chains.get(copy)
         return function.chain(copy) if chain is None else chain, limit if limit < end else end
+
+    def declaration_of(self, call: InlinedCall) -> tuple[str, SourceLine | None]:
+        """The function's symbol, or else its name, and where it starts in the source."""
+        unit, origin = self._names.origins[call.copy]
+        if origin not in self._declarations:
+            function = Die.from_buffer_copy(origin)
+            file, line = function.declaration()
+            start = SourceLine(unit.path_of(file), line) if file and line else None
+            self._declarations[origin] = _linkage_name(function) or call.name, start
+        return self._declarations[origin]
 
     def _find(self, address: int) -> tuple[int, int, _Function | None]:
         """The function at `address`, with a range around it that is all its own."""
@@ -96,17 +108,22 @@ class InlinedCalls:
         return address, min(end, unit_end), self._functions[die] if die else None
 
 
+def _linkage_name(function: Die) -> str:
+    return function.text(DW_AT_LINKAGE_NAME) or function.text(DW_AT_MIPS_LINKAGE_NAME)
+
+
 class _Names:
     """The qualified names of functions."""
 
     def __init__(self) -> None:
+        self.origins: dict[int, tuple[Unit, bytes]] = {}  # what each copy is a copy of
         self._known: dict[int, str] = {}
         self._members: dict[int, tuple[list[int], list[Die]]] = {}
 
     def of(self, function: Die) -> str:
         if (key := function.position) not in self._known:
             self._known[key] = name = function.text(DW_AT_NAME)  # so that a loop of scopes ends
-            linked = function.text(DW_AT_LINKAGE_NAME) or function.text(DW_AT_MIPS_LINKAGE_NAME)
+            linked = _linkage_name(function)
             if (plain := demangle(linked)) != linked or not name:
                 self._known[key] = plain
             else:  # gcc gives no mangled name to a function that other files cannot call

@@ -31,6 +31,7 @@ def _load() -> ctypes.PyDLL:
     for name in [*pointers.split(), "dwarf_diecu", "elf_getscn"]:
         getattr(library, name).restype = c_void_p
     library.dwarf_formstring.restype = library.dwarf_filesrc.restype = c_char_p
+    library.dwarf_decl_file.restype = c_char_p
     library.dwarf_ranges.restype = c_ssize_t
     library.elf_getdata.restype = ctypes.POINTER(_ElfData)
     return library
@@ -98,6 +99,15 @@ class Die(ctypes.Array[c_uint64]):
         attribute, other = _Attribute(), Die()
         found = _lib.dwarf_attr(self, name, attribute) and _lib.dwarf_formref_die(attribute, other)
         return other if found else None
+
+    def has(self, name: int) -> bool:
+        return bool(_lib.dwarf_hasattr(self, name))
+
+    def declaration(self) -> tuple[str, int]:
+        """Its file and its line, which are empty and 0 where they are not given."""
+        line = ctypes.c_int()
+        _lib.dwarf_decl_line(self, byref(line))
+        return os.fsdecode(_lib.dwarf_decl_file(self) or b""), line.value
 
     def source_file(self, number: int) -> str:
         """An entry of a unit's table of files, or the empty string."""

@@ -50,18 +50,19 @@ class LineTable:
         self._parsed: dict[Unit, Intervals[_Sequence]] = {}
 
     def ranges(self) -> Iterator[LineRange]:
-        for sequence in self.sequences():
-            yield from sequence
+        for rows, _ in self.sequences():
+            yield from rows
 
-    def sequences(self) -> Iterator[list[LineRange]]:
+    def sequences(self) -> Iterator[tuple[list[LineRange], Unit]]:
         """The ranges of each stretch of code. Where the linker merged code, stretches overlap."""
         for unit in self._units.all:
             for addresses, places in self._parse(unit):
-                yield [
+                rows = [
                     LineRange(address, end, file, place & _LINE, bool(place >> 63))
                     for address, end, place in zip(addresses, addresses[1:], places, strict=False)
                     if place & _LINE and (file := unit.file(place >> 32 & _FILE))
                 ]
+                yield rows, unit
 
     def at(self, address: int) -> SourceLine | None:
         """Only the unit that holds `address` is parsed."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 
-from ptcap.elf.debug_files import DebugSearch
+from ptcap.elf.debug_files import DebugSearch, has_symbols
 from ptcap.elf.demangling import demangle, language_of, without_parameters
 from ptcap.elf.file import Elf, Symbol
+from ptcap.elf.go_functions import go_functions
+from ptcap.elf.jit_logs import read_perf_map
 from ptcap.elf.unnamed_functions import plt_stubs, unwound_ranges
 
-_PERF_MAP_LINE = re.compile(r"^(?:0x)?([0-9a-fA-F]+) +(?:0x)?([0-9a-fA-F]+) +(.+)$", re.MULTILINE)
 _KALLSYMS_LINE = re.compile(r"^([0-9a-f]+) ([tTwW]) (\S+)", re.MULTILINE)
 
 
@@ -52,6 +54,8 @@ class SymbolTable:
         if debug := search.symbol_file(elf):
             symbols += debug.functions()
             language = language or language_of(debug.symbol_names())
+        elif not has_symbols(elf):
+            symbols += go_functions(elf)
         indirect = sorted((s for s in symbols if s.indirect), key=_preference, reverse=True)
         ifuncs = {symbol.address: symbol.name for symbol in indirect}
         stubs = list(plt_stubs(elf, ifuncs))
@@ -64,9 +68,8 @@ class SymbolTable:
     @classmethod
     def of_perf_map(cls, text: str) -> SymbolTable:
         """The functions in a JIT compiler's perf-PID.map. The last name for an address wins."""
-        rows = _PERF_MAP_LINE.findall(text)
-        symbols = (Symbol(name, int(start, 16), int(size, 16)) for start, size, name in rows)
-        return cls({symbol.address: symbol for symbol in symbols if symbol.size}.values())
+        entries = read_perf_map(os.fsencode(text))
+        return cls({e.address: Symbol(e.name, e.address, e.size) for e in entries}.values())
 
     @classmethod
     def of_kallsyms(cls, text: str) -> SymbolTable:

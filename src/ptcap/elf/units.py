@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,8 @@ from ptcap.elf.intervals import Intervals
 from ptcap.elf.libdw import DW_UT_COMPILE, DW_UT_SKELETON, Die, Dwarf
 
 DW_AT_STMT_LIST, DW_AT_COMP_DIR, DW_AT_DWO_NAME, DW_AT_GNU_DWO_NAME = 0x10, 0x1B, 0x76, 0x2130
+DW_AT_PRODUCER = 0x25
+_ALL_CALLS = (0x7A, 0x2117)  # DW_AT_call_all_calls, and GNU's before it
 MAX_DWARF = 16 << 30  # bytes in one file, once decompressed
 
 
@@ -39,11 +42,25 @@ class Unit:
     def file(self, number: int) -> str:
         """The path of a source file, or the empty string."""
         if number not in self._files:
-            path = self.die.source_file(number)
-            if path and not path.startswith(f"{self.directory}/"):
-                path = os.path.join(self.directory, path)
-            self._files[number] = path and os.path.normpath(path)
+            self._files[number] = self.path_of(self.die.source_file(number))
         return self._files[number]
+
+    def path_of(self, name: str) -> str:
+        if name and not name.startswith(f"{self.directory}/"):
+            name = os.path.join(self.directory, name)
+        return name and os.path.normpath(name)
+
+    @cached_property
+    def is_optimised(self) -> bool:
+        """gcc lists its options, and clang describes calls only when it optimises."""
+        producer = self.die.text(DW_AT_PRODUCER)
+        if producer.startswith("GNU AS"):
+            return False
+        if producer.startswith("GNU") and " -" in producer:
+            return ["0", *re.findall(r" -O(\S*)", producer)][-1] != "0"
+        if "clang" in producer:
+            return any(die.has(name) for die in self.die.children() for name in _ALL_CALLS)
+        return True
 
 
 class Units:

@@ -37,8 +37,8 @@ FORMATS = {
         ("start", "end", "min_duration", "inline"),
     ),
     "folded": Format("Stacks, for flame graphs and speedscope", ".folded", ("jobs", "inline")),
-    "lcov": Format("Line and function coverage, for genhtml", ".info", ("binary", "jobs"), True),
-    "drcov": Format("Block coverage, for Lighthouse and the like", ".drcov", ("jobs",)),
+    "lcov": Format("Line and branch coverage, for genhtml", ".info", ("binary", "jobs"), True),
+    "drcov": Format("Block coverage, for Lighthouse and the like", ".drcov", ("jobs",), True),
     "bolt": Format("A profile, for perf2bolt", ".bolt", ("binary", "jobs")),
     "perf": Format("A perf.data and its files, for perf script", None),
     "lldb": Format("A bundle, for lldb's `trace load`", None),
@@ -73,7 +73,7 @@ def export(
     inline: bool = False,
     progress: Callable[[int, int | None], None] | None = None,
 ) -> Exported:
-    """Write a session, or for `lcov` several, as `output`. It appears only when it is whole.
+    """Write a session, or for coverage several, as `output`. It appears only when it is whole.
 
     `force` replaces a file, or a directory that an export made. `FORMATS` lists the options that
     each format takes, and any other is refused.

@@ -8,10 +8,10 @@ import subprocess
 
 import pytest
 
-from ptcap.capture.hardware.watch import jitdump
 from ptcap.capture.hardware.watch.generated_code import GeneratedCode
 from ptcap.capture.hardware.watch.kernel_code import Kernel
 from ptcap.capture.target import procfs
+from ptcap.elf.jit_logs import read_jitdump
 from tests.capture.hardware.rig import kinds, steps
 from tests.capture.host.mocks import mock_machine
 from tests.support import build, tool
@@ -101,10 +101,10 @@ def test_a_jitdump_that_is_cut_anywhere_gives_its_whole_records():
     loads = [(0x1000, b"\0\x90\xc3"), (0x2000, b"\xc3")]
     dump, first = dump_of(*loads), len(dump_of(loads[0]))
     for size in range(len(dump) + 1):
-        assert (
-            list(jitdump.code_loads(dump[:size])) == loads[: (size >= first) + (size == len(dump))]
-        )
-    assert not list(jitdump.code_loads(dump[:40] + bytes(64)))
+        assert [(load.address, load.code) for load in read_jitdump(dump[:size])] == loads[
+            : (size >= first) + (size == len(dump))
+        ]
+    assert not list(read_jitdump(dump[:40] + bytes(64)))
 
 
 KALLSYMS = "ffffffff81000000 T _text\nffffffff81000010 T _stext\nffffffff81000100 T _etext"

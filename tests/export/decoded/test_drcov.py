@@ -81,3 +81,15 @@ def test_generated_code_is_left_out_and_named(tmp_path):
     assert exported.notes == ["code that is in no ELF file is left out: //anon"]
     with pytest.raises(ptcap.SessionError, match="none of the code"):
         export("drcov", sessions.scripted(tmp_path / "s"), tmp_path / "other")
+
+
+def test_sessions_merge_by_file(tmp_path):
+    def blocks(*runs):
+        exported = export("drcov", runs, tmp_path / "out", force=True)
+        return {(module[4].rpartition("/")[2], *block) for module, *block in read(exported)[1]}
+
+    first, second = (record(CENSUS, "-O2", scene).session for scene in ("family", "crash"))
+    assert blocks(first) < blocks(first, second) == blocks(first) | blocks(second)
+    assert len(read(export("drcov", [first, second], tmp_path / "both"))[0]) == len(
+        {name for name, *_ in blocks(first, second)}
+    )

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -9,10 +10,10 @@ import pytest
 import ptcap
 from ptcap.elf import demangle
 from ptcap.export import export
-from tests.export.decoded import sessions
+from tests.export.decoded import branchy, sessions
 from tests.export.decoded.sessions import CENSUS, SHAPES, every_run, record
 from tests.export.raw.sessions import shell
-from tests.support import COMPILERS, PROGRAMS, tool
+from tests.support import COMPILERS, PROGRAMS, build, tool
 
 
 def read(exported, source):
@@ -20,7 +21,35 @@ def read(exported, source):
     records = exported.path.read_text(errors="surrogateescape").split("end_of_record\n")
     (text,) = (text for text in records if re.search(f"^SF:.*{source}$", text, re.M))
     lines = {int(line): int(count) for line, count in re.findall(r"^DA:(\d+),(\d+)$", text, re.M)}
+    assert_consistent(text, lines)
     return lines, {name: int(n) for n, name in re.findall(r"^FNDA:(\d+),(.*)$", text, re.M)}
+
+
+def branches_in(text):
+    """By line, the counts of each jump's two ways."""
+    found = {}
+    for line, _, _, count in re.findall(r"^BRDA:(\d+),(\d+),(\d+),(\d+|-)$", text, re.M):
+        found.setdefault(int(line), []).append(None if count == "-" else int(count))
+    return found
+
+
+def assert_consistent(text, lines):
+    """The rules by which lcov 2 refuses a tracefile. Debian 12 has only lcov 1."""
+    calls, hits = {n: int(c) for c, n in re.findall(r"^FNDA:(\d+),(.*)$", text, re.M)}, Counter()
+    for start, name in re.findall(r"^FN:(\d+),(.*)$", text, re.M):
+        if "lambda" not in demangle(name):
+            hits[int(start)] += calls[name]
+    for start, end in itertools.pairwise([*sorted(hits), max(lines) + 1]):
+        assert start in lines
+        assert bool(hits[start]) == any(lines.get(line) for line in range(start, end))
+    assert all(any(counts) == bool(lines[line]) for line, counts in branches_in(text).items())
+
+
+def compiled(directory, text, *flags, compiler="gcc"):
+    (directory / "main.c").write_text(text)
+    command = [tool(compiler), "-g", "-w", *flags, "main.c", "-o", "app"]
+    subprocess.run(command, cwd=directory, check=True)
+    return directory / "app"
 
 
 def line_of(text):
@@ -32,7 +61,7 @@ def gcov(source, directory, *scenes):
     """The same as `read`, from an instrumented build."""
     source = PROGRAMS / source
     compiler, *flags = COMPILERS[source.suffix]
-    flags += ["-O0", "--coverage", "-fprofile-update=atomic"]
+    flags += ["-w", "-O0", "--coverage", "-fprofile-update=atomic"]
     subprocess.run([tool(compiler), *flags, source, "-o", source.stem], cwd=directory, check=True)
     for scene in scenes:
         subprocess.run([directory / source.stem, scene], check=True, capture_output=True)
@@ -62,7 +91,7 @@ def test_counts_equal_gcovs(source, flags, scenes, tmp_path):
     assert {line: lines[line] for line in shared} == {line: their_lines[line] for line in shared}
     text = (PROGRAMS / source).read_text().splitlines()
     others = [text[line - 1].strip() for line in lines.keys() ^ their_lines.keys()]
-    assert [line for line in others if not re.match(r"}|case ", line)] == []
+    assert [line for line in others if not re.match(r"[{}]|case |static |int main", line)] == []
 
 
 @every_run
@@ -93,11 +122,11 @@ def test_a_snapshot_counts_the_functions_that_it_finds_running(tmp_path):
 
 
 def test_different_builds_merge_with_a_warning(tmp_path):
-    sessions = []
+    runs = []
     for flags in ("-O0", "-O2"):
         shutil.copy(sessions.build(CENSUS, flags), tmp_path / "census")
-        sessions.append(ptcap.run([tmp_path / "census"], stdout=subprocess.PIPE))
-    exported = export("lcov", sessions, tmp_path / "out")
+        runs.append(ptcap.run([tmp_path / "census"], stdout=subprocess.PIPE))
+    exported = export("lcov", runs, tmp_path / "out")
     assert read(exported, CENSUS)[1]["classify"] == 200
     assert "different builds" in exported.notes[0]
 
@@ -117,7 +146,70 @@ def test_a_library_and_a_source_with_an_odd_name_that_is_gone(tmp_path):
 
 def test_what_has_no_lines_is_refused_with_the_fix(tmp_path):
     session = record(CENSUS, "-O2 -g0").session
-    with pytest.raises(ptcap.SessionError, match="no line table in census; build with -g"):
+    with pytest.raises(ptcap.SessionError, match=r"in census \(build-id \w+\); build with -g"):
         export("lcov", session, tmp_path / "out")
     with pytest.raises(ptcap.UsageError, match=r"no code of libz ran; give .* census"):
         export("lcov", session, tmp_path / "out", binary="libz")
+
+
+def test_branches_equal_gcovs(tmp_path):
+    program = compiled(tmp_path, branchy.source(1), "-fstack-protector-all")
+    session = ptcap.run([program, "abc"], stdout=subprocess.PIPE)
+    exported = export("lcov", session, tmp_path / "out")
+    ours = branches_in(exported.path.read_text())
+    gcov(tmp_path / "main.c", tmp_path, "abc")
+    command = [tool("gcov"), "-b", "--json-format", "--stdout", *tmp_path.glob("*.gcda")]
+    (file,) = json.loads(subprocess.check_output(command))["files"]
+    theirs = {line["line_number"]: line["branches"] for line in file["lines"] if line["branches"]}
+    assert len(ours) > 30 and len(theirs.keys() - ours.keys()) < 5  # an empty `if` has no jump
+    for line, counts in ours.items():
+        assert sorted(c or 0 for c in counts) == sorted(way["count"] for way in theirs[line])
+    ways = [count for counts in ours.values() for count in counts]
+    tool("genhtml")
+    assert f"({sum(map(bool, ways))} of {len(ways)} branches)" in shell(exported.command)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "level", "seed"),
+    [
+        ("gcc", "-O2", 0),
+        ("clang-14", "-O2", 2),
+        *(
+            pytest.param("gcc", level, seed, marks=pytest.mark.soak)
+            for level in ("-O3", "-Os")
+            for seed in range(8)
+        ),
+    ],
+)
+def test_no_optimised_line_that_ran_is_listed_as_not_run(tmp_path, compiler, level, seed):
+    program = compiled(tmp_path, branchy.source(seed), level, compiler=compiler)
+    session = ptcap.run([program, "abc"], stdout=subprocess.PIPE)
+    exported = export("lcov", session, tmp_path / "out")
+    idle = [line for line, count in read(exported, "main.c")[0].items() if not count]
+    truth, _ = gcov(tmp_path / "main.c", tmp_path, "abc")
+    assert len(idle) > 10
+    assert [line for line in idle if truth[line]] == []
+    assert "build with -O0" in exported.notes[0]
+
+
+def test_inlined_copies_count_as_calls_and_add_up(tmp_path):
+    session = ptcap.run([build("names/inlined.c", "-O2")], stdout=subprocess.PIPE)
+    lines, functions = read(export("lcov", session, tmp_path / "out"), "inlined.c")
+    text = [line.strip() for line in (PROGRAMS / "names/inlined.c").read_text().splitlines()]
+    assert functions.pop("checked") in (10, 11)  # the loop's first turn may skip its entry
+    assert functions == {"main": 1, "total": 1, "square": 22, "unused": 0}
+    assert [lines[text.index(line) + 1] for line in ("sink = value;", "abort();")] == [22, 0]
+
+
+def test_functions_that_the_linker_folded_claim_nothing(tmp_path):
+    tool("ld.gold")
+    text = """volatile int sink;
+        void used(void) { sink += 3; }
+        void never(void) { sink += 3; }
+        void idle(void) { sink += 4; }
+        void idle_too(void) { sink += 4; }
+        int main(int count) { used(); if (count > 5) never(), idle(), idle_too(); }"""
+    program = compiled(tmp_path, text, "-ffunction-sections", "-fuse-ld=gold", "-Wl,--icf=all")
+    exported = export("lcov", ptcap.run([program]), tmp_path / "out")
+    assert read(exported, "main.c") == ({4: 0, 5: 0, 6: 1}, {"main": 1})
+    assert re.search(r"folded into one, .* 2 lines .*main.c:2", exported.notes[0])

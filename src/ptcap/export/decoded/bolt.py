@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from iced_x86 import Decoder, FlowControl
 
 from ptcap import decode
+from ptcap.answers.source_coverage import Executions
 from ptcap.decode import Coverage, Image, ImageFile
 from ptcap.decode.image_files import image_of
 from ptcap.decode.x86 import LONGEST_INSTRUCTION, is_branch
@@ -104,7 +105,7 @@ class _Profile:
             if source == ELSEWHERE or self._is_return(edge.offset):
                 returns[target] += count
 
-        executions = decoding.Executions(self._file, self._coverage)
+        executions = Executions(self._file, self._coverage)
         for span, count in self._coverage.blocks.items():
             if first := self._address(span.image, span.offset):
                 last, end = first + span.last - span.offset, first + span.size

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable
-from itertools import accumulate
 
 from ptcap import decode
-from ptcap.decode import Coverage, Gaps, Image, ImageFile, Profile
+from ptcap.decode import Coverage, Gaps, Image, Profile
 from ptcap.decode.model import guess_note
 from ptcap.decode.worker_pool import workers
 from ptcap.errors import SessionError, UsageError
@@ -90,19 +87,3 @@ def listed(names: Iterable[str]) -> str:
     distinct = sorted(set(names))
     more = f" and {len(distinct) - LISTED_NAMES:,} more" * (len(distinct) > LISTED_NAMES)
     return ", ".join(distinct[:LISTED_NAMES]) + more
-
-
-class Executions:
-    """How often the instruction at each link-time address of one image ran."""
-
-    def __init__(self, file: ImageFile, coverage: Coverage) -> None:
-        changes: Counter[int] = Counter({0: 0})
-        for span, count in coverage.blocks.items():
-            if span.image == file.image and (start := file.address_of(span.offset)) is not None:
-                changes[start] += count
-                changes[start + span.size] -= count
-        self._starts = sorted(changes)
-        self._counts = list(accumulate(changes[start] for start in self._starts))
-
-    def __getitem__(self, address: int) -> int:
-        return self._counts[bisect_right(self._starts, address) - 1]

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from ptcap import decode
-from ptcap.decode import Image, ImageFile, Span
+from ptcap.decode import Coverage, Image, ImageFile, Span
 from ptcap.errors import SessionError
 from ptcap.export._exporter import Request
 from ptcap.export.decoded import decoding
@@ -34,16 +34,21 @@ class _Module(NamedTuple):
 
 
 def write(request: Request) -> str:
-    session = request.session
-    coverage = decoding.coverage_of(request, session)
-    spans: dict[Image, list[Span]] = defaultdict(list)
-    for span in coverage.blocks:
-        spans[span.image].append(span)
-    files = {image: decode.open_image(session, image) for image in spans}
-    modules = sorted(_module(session, file, spans[file.image]) for file in files.values() if file)
+    spans: dict[Image, set[Span]] = defaultdict(set)
+    homes: dict[Image, Session] = {}
+    total = Coverage()
+    for session in request.sessions:
+        coverage = decoding.coverage_of(request, session)
+        total.update(coverage)
+        for span in coverage.blocks:
+            spans[span.image].add(span)
+            homes.setdefault(span.image, session)
+    files = {image: decode.open_image(session, image) for image, session in homes.items()}
+    modules = sorted(_module(homes[i], file, spans[i]) for i, file in files.items() if file)
     if not modules:
+        where = decoding.listed(str(session.path) for session in request.sessions)
         raise SessionError(
-            f"none of the code that ran in {session.path} is from an ELF file",
+            f"none of the code that ran in {where} is from an ELF file",
             remedy="`ptcap info` says what was not saved",
         )
 
@@ -71,11 +76,11 @@ def write(request: Request) -> str:
             f"different files ran under one name, and Lighthouse mixes them up: "
             f"{decoding.listed(shared)}"
         )
-    decoding.note_unseen(request, coverage.gaps)
+    decoding.note_unseen(request, total.gaps)
     return f"# in IDA or Binary Ninja, with Lighthouse: Code coverage file, {request.quoted()}"
 
 
-def _module(session: Session, file: ImageFile, spans: list[Span]) -> _Module:
+def _module(session: Session, file: ImageFile, spans: set[Span]) -> _Module:
     """Its addresses are those of the first process to map it."""
     elf = file.elf
     first = min((segment.vaddr for segment in elf.segments), default=0) // PAGE * PAGE

@@ -1,15 +1,18 @@
-"""Line and function coverage from DWARF's line tables, as an LCOV tracefile."""
+"""Line, function and branch coverage from DWARF's line tables, as an LCOV tracefile."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
+from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from ptcap import decode
-from ptcap.decode import Coverage, Image, ImageFile, LineRange
+from ptcap.answers.source_coverage import ImageCounter, Source
+from ptcap.decode import Coverage, Image, SourceLine
+from ptcap.elf import demangle
 from ptcap.errors import SessionError
 from ptcap.export._exporter import Request
 from ptcap.export.decoded import decoding
@@ -20,45 +23,40 @@ _SYSTEM_LIBRARY = re.compile(r"(/usr)?/lib(32|64)?/|\[")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-@dataclass
-class _Source:
-    """The counts of one source file. Functions go by name, with their lines in `starts`."""
-
-    lines: Counter[int] = field(default_factory=Counter)
-    calls: Counter[str] = field(default_factory=Counter)
-    starts: dict[str, int] = field(default_factory=dict)
-
-
 def write(request: Request) -> str:
     coverage = Coverage()
-    calls: Counter[tuple[Image, int]] = Counter()
+    calls: dict[Image, Counter[int]] = defaultdict(Counter)
     homes: dict[Image, Session] = {}
     for session in request.sessions:
         own = decoding.coverage_of(request, session)
         coverage.update(own)
         homes |= {span.image: session for span in own.blocks}
         for entry in decoding.profile_of(request, session).functions:
-            calls[entry.function.image, entry.function.offset] += entry.calls
+            calls[entry.function.image][entry.function.offset] += entry.calls
 
     if request.options.binary:
         images = decoding.named(request.options.binary, homes)
     else:
         images = sorted(image for image in homes if not _SYSTEM_LIBRARY.match(image.filename))
-    sources: dict[str, _Source] = defaultdict(_Source)
-    covered = []
+    sources = defaultdict[str, Source](Source)
+    covered, optimised = [], []
     for image in images:
         file = decode.open_image(homes[image], image)
-        if file and _add(file, coverage, calls, sources):
+        if file and (counter := ImageCounter(file, coverage, calls[image], sources)).count():
             covered.append(image)
-    bare = decoding.listed(image.name for image in images if image not in covered)
+            optimised += [image] * counter.is_optimised
+    bare = decoding.listed(_with_build_id(image) for image in images if image not in covered)
     if not covered:
         raise SessionError(
             f"there is no line table in {bare}" if images else "only system libraries ran",
             remedy="build with -g and record again, name the folder of its debug file in "
             "PTCAP_DEBUG_PATH, or choose a library with --binary",
         )
+    for source in sources.values():
+        _settle(source)
+    listed = {path: source for path, source in sources.items() if source.lines}
     with request.path.open("w", encoding="utf-8", errors="surrogateescape") as output:
-        for path, source in sorted(sources.items()):
+        for path, source in sorted(listed.items()):
             output.writelines(f"{line}\n" for line in _record(path, source))
 
     if bare:
@@ -70,59 +68,94 @@ def write(request: Request) -> str:
             "right only if the source did not change"
         )
     decoding.note_unseen(request, coverage.gaps)
-    return _command(request, sources)
+    _note_doubts(request, sources, optimised)
+    return _command(request, listed)
 
 
-def _add(
-    file: ImageFile,
-    coverage: Coverage,
-    calls: Counter[tuple[Image, int]],
-    sources: dict[str, _Source],
-) -> bool:
-    """Count an image's lines and functions. False if it has no lines.
-
-    Within a function, a line ran as often as the most frequent of its statements. Copies of it
-    in other functions, as of a template, add up.
-    """
-    executions = decoding.Executions(file, coverage)
-    counts: dict[tuple[object, str, int], int] = {}
-    entries: dict[int, LineRange] = {}
-    for row in file.lines():
-        symbol = file.symbols.at(row.address)
-        if row.is_statement:
-            key = symbol, row.file, row.line
-            counts[key] = max(counts.get(key, 0), executions[row.address])
-        if symbol and symbol.address == row.address and symbol.name and ".cold" not in symbol.name:
-            entries.setdefault(row.address, row)
-    for (_, path, line), count in counts.items():
-        sources[path].lines[line] += count
-
-    for symbol in file.symbols.symbols:
-        if (first := entries.get(symbol.address)) and first.file in sources:
-            called = calls.get((file.image, file.elf.offset_of(symbol.address) or 0))
-            name = printable(symbol.name).replace(",", ";")
-            sources[first.file].starts.setdefault(name, first.line)
-            # One that was found running, as by `attach`, had been called too.
-            sources[first.file].calls[name] += 0 if called is None else max(called, 1)
-    return bool(counts)
+def _with_build_id(image: Image) -> str:
+    return f"{image.name} (build-id {image.build_id})" if image.build_id else image.name
 
 
-def _record(path: str, source: _Source) -> Iterator[str]:
+def _settle(source: Source) -> None:
+    """Leave out what is in doubt, and then all that lcov 2 would take for a contradiction."""
+    ran = {line for line, branches in source.branches.items() if any(map(any, branches))}
+    source.bypassed |= ran
+    source.bypassed &= {line for line, count in source.lines.items() if not count}
+    for line in source.bypassed | source.folded:
+        if not source.lines[line]:
+            source.lines.pop(line, None)
+    for line in list(source.branches):
+        if line not in source.lines or (source.lines[line] and line not in ran):
+            del source.branches[line]
+
+    # lcov takes a function to reach from its line to the next function's that is no lambda.
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, start in source.starts.items():
+        names[start].append(name)
+    hit, limit = sorted(+source.lines), math.inf
+    for start in sorted(names, reverse=True):
+        calls = sum(source.calls[name] for name in names[start])
+        following = bisect_left(hit, start)
+        has_hits = following < len(hit) and hit[following] < limit
+        if calls:
+            source.lines[start] = source.lines[start] or calls
+            insort(hit, start)
+        elif has_hits or start in source.bypassed or start in source.folded:
+            for name in names[start]:
+                del source.starts[name], source.calls[name]
+            continue
+        source.lines[start] += 0
+        if source.lines[start] and start not in ran:
+            source.branches.pop(start, None)
+        if not any("lambda" in demangle(name) for name in names[start]):
+            limit = start
+
+
+def _record(path: str, source: Source) -> Iterator[str]:
     yield "TN:"
     yield f"SF:{_CONTROL.sub('?', path)}"
     names = sorted(source.starts, key=lambda name: (source.starts[name], name))
-    yield from (f"FN:{source.starts[name]},{name}" for name in names)
-    yield from (f"FNDA:{source.calls[name]},{name}" for name in names)
+    yield from (f"FN:{source.starts[name]},{_spelled(name)}" for name in names)
+    yield from (f"FNDA:{source.calls[name]},{_spelled(name)}" for name in names)
     yield f"FNF:{len(names)}"
     yield f"FNH:{len(+source.calls)}"
+    for line, branches in sorted(source.branches.items()):
+        for block, branch in enumerate(branches):
+            for way, count in enumerate(branch):
+                yield f"BRDA:{line},{block},{way},{count if any(branch) else '-'}"
+    ways = [count for branches in source.branches.values() for both in branches for count in both]
+    yield f"BRF:{len(ways)}"
+    yield f"BRH:{sum(map(bool, ways))}"
     yield from (f"DA:{line},{count}" for line, count in sorted(source.lines.items()))
     yield f"LF:{len(source.lines)}"
     yield f"LH:{len(+source.lines)}"
     yield "end_of_record"
 
 
-def _command(request: Request, sources: dict[str, _Source]) -> str:
-    options = ""
+def _spelled(name: str) -> str:
+    return printable(name).replace(",", ";")
+
+
+def _note_doubts(request: Request, sources: dict[str, Source], optimised: list[Image]) -> None:
+    if optimised:
+        count = sum(len(source.bypassed - source.lines.keys()) for source in sources.values())
+        left_out = f", and {plural(count, 'line')} that may have run some other way left out"
+        request.notes.append(
+            f"optimised code in {decoding.listed(image.name for image in optimised)} is counted "
+            f"as the compiler moved and merged it{left_out * bool(count)}; build with -O0 for "
+            "the source's own counts"
+        )
+    folded = [(path, line) for path, source in sources.items() for line in source.folded]
+    if folded:
+        request.notes.append(
+            f"identical functions were folded into one, so the counts of "
+            f"{plural(len(folded), 'line')} are left out, from {SourceLine(*min(folded))}; "
+            "link without --icf"
+        )
+
+
+def _command(request: Request, sources: dict[str, Source]) -> str:
+    options = " --branch-coverage" * any(source.branches for source in sources.values())
     if any(name.startswith("_Z") for source in sources.values() for name in source.starts):
         options += " --demangle-cpp"
     if absent := [path for path in sources if _CONTROL.search(path) or not os.path.isfile(path)]:
