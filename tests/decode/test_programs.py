@@ -167,7 +167,7 @@ def test_generated_code_has_its_versions_and_its_names():
     assert_as_libipt(session)
     profile = assert_views_agree(session)
     (answer,) = (entry for entry in profile.functions if entry.function.image.filename == "//anon")
-    assert answer.function.name == "JS:*answer script.js:1"
+    assert answer.function.name == "JS:answer script.js:1"
     assert (answer.calls, answer.instructions) == (30, sum(2 + nops for nops in range(30)))
 
 
