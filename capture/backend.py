@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -12,11 +11,11 @@ from ptcap.capture.target.open_files import OpenFiles
 from ptcap.capture.target.process import Target
 from ptcap.errors import PtcapError
 from ptcap.reader.build.origin import SavedCode
+from ptcap.reader.build.streams import Streams
 from ptcap.reader.problems import Problem
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """One recording. The backend writes `directory/perf.data`.
 
     The supervisor has already opened in `files` what the target had mapped when it was held, and
@@ -39,6 +38,7 @@ class Findings(NamedTuple):
     engine: str | None = None
     kcore: Path | None = None
     kallsyms: Path | None = None
+    streams: Streams | None = None
 
 
 class Recording(Protocol):

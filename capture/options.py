@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 from ptcap.errors import UsageError
 from ptcap.units import parse_size, parse_time
@@ -44,8 +43,7 @@ class RecordingOptions(TypedDict, total=False):
     no_cache: bool
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """Checked options. Sizes are in bytes, times in seconds, and None means not given.
 
     A `trigger` always comes with `last`. When it fires, the snapshot is taken and the recording

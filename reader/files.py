@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import io
 import os
 import stat
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,9 +20,11 @@ Bytes = bytes | memoryview
 StrPath = str | os.PathLike[str]
 
 BLOCK = 256 << 10  # stays in the CPU's cache between being read, summed and written
+SHARED_BLOCK = 4096  # the unit in which XFS, Btrfs and their like share data between files
 RESERVE_FROM = 4 << 20
 MAX_RESERVED = 64 << 20
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_FICLONERANGE, _CLONE_RANGE = 0x4020940D, struct.Struct("<qQQQ")
 
 
 class Checksum(NamedTuple):
@@ -108,6 +112,7 @@ class NewFile:
         self.path = path
         self.size = 0
         self._crc32 = 0
+        self._shared: list[range] | None = []  # ahead of `size`; None once sharing has failed
         self._reserved = RESERVE_FROM
         self._descriptor: int | None = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
@@ -123,15 +128,46 @@ class NewFile:
 
     def write(self, data: Bytes) -> None:
         """Append `data`. If the disk fills, the checksum covers the part that was written."""
-        if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_WRONLY)
-        if self.size > self._reserved:
-            self._reserve(self._descriptor)
+        descriptor = self._open()
+        if self.size > self._reserved and not self._shared:
+            self._reserve(descriptor)
         while data:
-            written = os.pwrite(self._descriptor, data, self.size)
+            written = self._put(descriptor, data)
             self._crc32 = zlib_ng.crc32(data[:written], self._crc32)
             self.size += written
             data = data[written:]
+
+    def share(self, source: int, start: int, size: int, offset: int) -> None:
+        """The bytes that will be written at `offset` stand in another file, from `start`.
+
+        If the file system can, they are not stored again. Calls must come in order of `offset`.
+        """
+        skipped = -offset % SHARED_BLOCK
+        start, offset, size = start + skipped, offset + skipped, size - skipped & -SHARED_BLOCK
+        if self._shared is not None and size > 0 and not start % SHARED_BLOCK:
+            try:
+                fcntl.ioctl(
+                    self._open(), _FICLONERANGE, _CLONE_RANGE.pack(source, start, size, offset)
+                )
+                self._shared.append(range(offset, offset + size))
+            except OSError:
+                self._shared = self._shared or None
+
+    def _open(self) -> int:
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_WRONLY)
+        return self._descriptor
+
+    def _put(self, descriptor: int, data: Bytes) -> int:
+        """Store the start of `data`, and return how much that is."""
+        if not self._shared:
+            return os.pwrite(descriptor, data, self.size)
+        shared = self._shared[0]
+        if self.size < shared.start:
+            return os.pwrite(descriptor, data[: shared.start - self.size], self.size)
+        if self.size + len(data) >= shared.stop:
+            del self._shared[0]
+        return min(len(data), shared.stop - self.size)
 
     def _reserve(self, descriptor: int) -> None:
         """Allocate ahead, which makes writing to ext4 a third faster, unless space is short."""
@@ -152,6 +188,7 @@ class NewFile:
         """Drop what was written since the file had this checksum."""
         os.truncate(self.path, earlier.size)
         self.size, self._crc32 = earlier
+        self._shared = None
 
     def keep(self, start: int, size: int) -> None:
         """Drop all but these bytes of a closed file, without needing any more space."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ptcap.capture.host import diagnosis, locked_memory, machine, perf_tool, probes
+from ptcap.capture.host import cache_folder, diagnosis, locked_memory, machine, perf_tool, probes
 from ptcap.capture.host.pmu import Pmu
 from ptcap.errors import UnavailableError
 from ptcap.units import format_size
@@ -32,6 +32,16 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """The software backend's translation cache. Sizes are in bytes."""
+
+    path: str
+    size: int
+    limit: int
+    problem: str | None  # why it is not used
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """What this machine lets this user record."""
 
@@ -41,6 +51,7 @@ class Capabilities:
     default_backend: str | None  # what `auto` picks; None if it stops with an error
     checks: tuple[Check, ...]  # without those that an earlier failure makes pointless
     pt: dict[str, bool | int | list[int]] | None  # by their names in sysfs; None without PT
+    cache: Cache | None = None
 
 
 def capabilities(*, perf: str | os.PathLike[str] | None = None) -> Capabilities:
@@ -72,7 +83,19 @@ def capabilities(*, perf: str | os.PathLike[str] | None = None) -> Capabilities:
         default_backend=candidates[0] if candidates else None,
         checks=tuple(checks.values()),
         pt=_features(Pmu.read()) if has_pmu else None,
+        cache=_cache(),
     )
+
+
+def _cache() -> Cache:
+    size, problem = 0, None
+    try:
+        folder = cache_folder.open_folder(create=True)
+        size = sum(status.st_size for _, status in cache_folder.files(folder))
+        os.close(folder)
+    except OSError as error:
+        problem = error.strerror if not error.errno else f"it cannot be made ({error.strerror})"
+    return Cache(cache_folder.path(), size, cache_folder.LIMIT, problem)
 
 
 def _features(pmu: Pmu) -> dict[str, bool | int | list[int]]:

@@ -181,7 +181,8 @@ class SoftwareRecording:
             remedy = "make room, or record less with --last, --filter or --max-size"
             message = f"the trace could not be written ({cause}), so the recording ended early"
             problems.append(Problem("unfinished", message, remedy=remedy))
-        return Findings(problems, self._output.saved_code, no_trace, options.engine or "translate")
+        found = Findings(problems, self._output.saved_code, no_trace, options.engine or "translate")
+        return found._replace(streams=self._output.lean_streams)
 
 
 def _settings(options: Options) -> tuple[bool, bool]:

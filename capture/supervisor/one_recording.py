@@ -214,6 +214,8 @@ class Supervision:
             signalled_tid=target.signalled.get(-(target.returncode or 0)),
             problems=[*self._problems, *found.problems],
             ring_offsets=self._backend_name == "perf",
+            lean=self._options.lean,
+            streams=found.streams,
             no_trace=no_trace,
             open_files=self._files.by_name(),
             root=Path(f"/proc/{target.pid}/root") if target.mode == "attach" else None,

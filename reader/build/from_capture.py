@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,7 +58,10 @@ def _build(directory: Path, origin: Origin) -> None:
         recording.read()
         recording.finish()
     files = [p for p in sorted(path.rglob("*")) if p.is_file()] if path.is_dir() else [path]
-    assemble(directory, recording, _images(directory, origin), time.time_ns(), origin, files)
+    images = _images(directory, origin)
+    assemble(directory, recording, images, time.time_ns(), origin, () if origin.lean else files)
+    if origin.lean:
+        remove(path)
 
 
 def _build_in_place(directory: Path, origin: Origin) -> None:
@@ -80,7 +82,7 @@ def _build_in_place(directory: Path, origin: Origin) -> None:
     with contextlib.closing(recording):
         recording.finish()
     images = _images(directory, origin, Room(directory, recording))
-    origin = dataclasses.replace(origin, problems=[*origin.problems, full])
+    origin = origin if origin.lean else origin._replace(problems=[*origin.problems, full])
     assemble(directory, recording, images, time.time_ns(), origin)
 
 

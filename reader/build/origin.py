@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import abc
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.errors import PtcapError
 from ptcap.reader.model import Mapping
 from ptcap.reader.problems import Problem
+
+if TYPE_CHECKING:
+    from ptcap.reader.build.streams import Streams
 
 
 class SavedCode(NamedTuple):
@@ -28,8 +31,7 @@ class SavedCode(NamedTuple):
     offset: int = 0
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """How ptcap made a recording. The supervisor puts it together when that has ended."""
 
     backend: str | None = None
@@ -42,12 +44,16 @@ class Origin:
     timed_out: bool = False
     signalled_tid: int | None = None
     problems: abc.Sequence[Problem] = ()
+    lean: bool = False
+    """Whether perf.data is to go, once the session has been made from it."""
+    streams: Streams | None = None
+    """The trace, where it was written straight into the session and is not in perf.data."""
     ring_offsets: bool = False
     """Whether a snapshot's offset is its place in the ring, as when perf wrote it."""
     no_trace: PtcapError | None = None
     """What to raise if the recording is empty, where capture knows the likely causes."""
 
-    open_files: abc.Mapping[str, int] = field(default_factory=dict)
+    open_files: abc.Mapping[str, int] = MappingProxyType({})
     """Descriptors by mapped name, opened while the target lived. Capture closes them."""
     root: Path | None = None
     """Where the target's file system is seen from here."""

@@ -108,7 +108,7 @@ class SplitRecording:
         self.config = settings.pt_config(b"", [])
         self.cpu: Cpu | None = None
         self._origin = origin
-        self._streams = Streams(directory)
+        self._streams = (origin and origin.streams) or Streams(directory)
         self.sideband = SidebandWriter(directory / layout.SIDEBAND)
         self._history: list[Mapped | TaskEvent] = []
         self._aux_info: AuxtraceInfo | None = None
@@ -240,6 +240,8 @@ class SplitRecording:
             return
         kind = SNAPSHOT if self._info.snapshot_mode or self._sampled else CONTINUOUS
         writer = self._streams.writer(owner_of(cpu, tid), 0 if self._sampled else idx)
+        if self._origin and kind == CONTINUOUS and (place := payload.place):
+            writer.share(offset, *place, size)
         writer.add_whole(kind, offset, reference, payload.blocks(), 1 if self._origin else size)
 
     def _add_batch(

@@ -134,6 +134,11 @@ class StreamWriter:
         self._aux_end = aux_offset + size - self._held
         return size
 
+    def share(self, aux_offset: int, descriptor: int, start: int, size: int) -> None:
+        """The chunk that is about to be added stands at `start` of a file."""
+        if self.file.size == self._aux_end and 0 <= aux_offset - self._aux_end <= self._held:
+            self.file.share(descriptor, start, size - MAX_PADDING, aux_offset)
+
     def add_whole(
         self, kind: str, aux_offset: int, reference: int, blocks: Iterable[Bytes], size: int
     ) -> None:
@@ -148,6 +153,7 @@ class StreamWriter:
         """Close the file, and work out `segments` and `problems`."""
         self._release_by_ledger()
         self.file.close()
+        self.segments = []
         ends = [*(run.offset for run in self._runs[1:]), self.file.size]
         spans = [(run, end - run.offset) for run, end in zip(self._runs, ends, strict=False)]
         if all(run.kind == CONTINUOUS for run in self._runs):
@@ -314,7 +320,7 @@ class Streams:
             if writer.file.size:
                 problems += writer.problems
             else:
-                writer.file.path.unlink()
+                writer.file.path.unlink(missing_ok=True)
         writers = [writer for writer in writers if writer.file.size]
         traced = {writer.owner for writer in writers}
         for owner, ledger in self.ledgers.items():

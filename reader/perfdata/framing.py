@@ -148,6 +148,13 @@ class Payload:
         self._offset = offset
         self._start = start
 
+    @property
+    def place(self) -> tuple[int, int] | None:
+        """The descriptor of a file that holds all the bytes, and their offset in it."""
+        descriptor, end = self._source.descriptor, self._source.size or 0
+        is_whole = self._offset + self.size <= end
+        return (descriptor, self._offset) if descriptor is not None and is_whole else None
+
     def blocks(self) -> Iterator[Bytes]:
         """The bytes in pieces. They add up to less than `size` where the input was cut."""
         if self._source.size is not None and self.received < self.size:

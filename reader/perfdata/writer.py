@@ -76,6 +76,13 @@ class PerfDataWriter:
         self.write(head, *pieces, padding)
         self._index += SECTION.pack(position, len(head))
 
+    def align_next_trace(self, offset: int, modulus: int) -> None:
+        """Have the next `auxtrace` put its bytes at `offset`, modulo that, by an empty index."""
+        taken = 2 * HEADER.size + U64.size + records.AUXTRACE.size
+        self.write(
+            record(RecordType.ID_INDEX, bytes(U64.size + (offset - self.size - taken) % modulus))
+        )
+
     def finish(self, features: Mapping[int, bytes]) -> None:
         """Write the feature sections, the AUXTRACE index and the header, and close the file."""
         index = U64.pack(len(self._index) // SECTION.size) + self._index

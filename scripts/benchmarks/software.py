@@ -1,42 +1,159 @@
 """The software backend, as whole commands.
 
-`valgrind --tool=none` and qemu-user record nothing.
+`valgrind --tool=none` and qemu-user record nothing, and qemu-user runs a program's children
+natively, so it is left out where those do the work.
 """
 
 import shutil
+import subprocess
+from typing import NamedTuple
 
 from scripts.benchmarks import PTCAP, PYTHON, format_time, text, verdict
 
+FIB = "def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\nfib({})"
+QUERY = (
+    "with recursive c(n) as (select 1 union all select n + 1 from c where n < {}) "
+    "select sum(n * n % 7) from c"
+)
+SORTER = """#include <stdio.h>
+#include <stdlib.h>
+static int compare(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
+int NAME(int count, char **words)
+{
+    int *numbers = calloc(count, sizeof *numbers);
+    for (int i = 0; i < count; i++)
+        numbers[i] = atoi(words[i]);
+    qsort(numbers, count, sizeof *numbers, compare);
+    for (int i = 0; i < count; i++)
+        printf("%d\\n", numbers[i]);
+}
+"""
+MAPPER = """#include <sys/mman.h>
+int main(void)
+{
+    for (int i = 0; i < 40000; i++) {
+        char *memory = mmap(0, 65536, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        *memory = 1;
+        munmap(memory, 65536);
+    }
+}
+"""
+MAKEFILE = "CFLAGS = -O2\nmain: main.o $(patsubst %.c,%.o,$(wildcard part*.c))\n"
+
+# The supervisor is the shell's parent.
+EXECS = """
+resident() { awk '/^VmRSS/ { print $2 * 1024 / 1e6 }' /proc/$PPID/status; }
+for i in $(seq 500); do /bin/true; done; resident
+for i in $(seq $0); do /bin/true; done; resident
+"""
+
+
+class Work(NamedTuple):
+    name: str
+    argv: list
+    options: tuple = ()
+    peer: str = "native"  # that the targets are set against
+    at_most: float | None = None
+    empty_at_most: float | None = None
+    has_children: bool = False
+
+
+def prepare(bench):
+    """Write the programs' inputs, and return the works."""
+    scratch, quick = bench.scratch, bench.quick
+    (scratch / "text").write_bytes(text(500_000 if quick else 5_000_000))
+    for name in ("main", *(f"part{n}" for n in range(2 if quick else 8))):
+        (scratch / f"{name}.c").write_text(SORTER.replace("NAME", name))
+    (scratch / "Makefile").write_text(MAKEFILE)
+    (scratch / "mapper.c").write_text(MAPPER)
+    subprocess.run(["gcc", "-O2", "-o", scratch / "mapper", scratch / "mapper.c"], check=True)
+    script = "for i in $(seq 200); do /bin/true; done"
+    compile_one = ["gcc", "-O2", "-c", "-o", scratch / "one.o", scratch / "main.c"]
+    lean = ("--lean",)
+    return [
+        Work("`ls -l /usr/lib`", ["ls", "-l", "/usr/lib"], (), "qemu-user", 2.5),
+        Work("`python3 -c pass`", [PYTHON, "-c", "pass"], (), "qemu-user", 1),
+        Work("`node -e 1`", ["node", "-e", "1"], (), "qemu-user", 1),
+        Work("`sh`, with 200 `/bin/true`", ["sh", "-c", script], (), "native", 8, 12, True),
+        Work("`gcc -O2 -c`, 12 lines", compile_one, at_most=15, has_children=True),
+        Work(
+            "`make -j2`, 9 such files, `--cpu all`",
+            ["make", "-sBj2", "-C", scratch],
+            ("--cpu=all",),
+            has_children=True,
+        ),
+        Work("`gzip` of 5 MB, `--lean`", ["gzip", "-c", scratch / "text"], lean, at_most=2.5),
+        Work(
+            "Python's `fib(32)`, `--lean`",
+            [PYTHON, "-c", FIB.format(24 if quick else 32)],
+            lean,
+            at_most=5,
+        ),
+        Work(
+            "A recursive query in `sqlite3`, `--lean`",
+            ["sqlite3", ":memory:", QUERY.format(10**4 if quick else 10**6)],
+            lean,
+            at_most=6,
+        ),
+        Work("40,000 `mmap` and `munmap`", [scratch / "mapper"], at_most=3),
+    ]
+
 
 def run(bench):
-    small, large = bench.scratch / "small.txt", bench.scratch / "large.txt"
-    small.write_bytes(text(500_000 if bench.quick else 5_000_000))
-    large.write_bytes(small.read_bytes() * 10)
-    session = bench.scratch / "session"
-    record = [PTCAP, "run", "-q", "--backend=software", "-o", session, "--"]
-    peers = {
-        "native": [],
-        "callgrind": ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null"],
-        "`valgrind --tool=none`": ["valgrind", "--tool=none"],
-        "qemu-user": ["qemu-x86_64"],
-    }
-    peers = {name: peer for name, peer in peers.items() if not peer or shutil.which(peer[0])}
-    commands = {
-        "`gzip` of 5 MB": ([shutil.which("gzip"), "-c", small], {"native": 4}),
-        "`python3 -c pass`": ([PYTHON, "-c", "pass"], {"callgrind": 1}),
-        "`ls -l /usr/lib`": ([shutil.which("ls"), "-l", "/usr/lib"], {"callgrind": 2}),
-    }
+    session, empty = bench.scratch / "session", bench.scratch / "empty-cache"
+    record = [PTCAP, "run", "-q", "--backend=software", "-o", session]
 
     def clear():
-        shutil.rmtree(session, ignore_errors=True)
+        for folder in (session, empty):
+            shutil.rmtree(folder, ignore_errors=True)
 
-    for what, (command, targets) in commands.items():
-        jobs = [[*prefix, *command] for prefix in (record, *peers.values())]
-        ours, *others = bench.times(*jobs, before=clear)
-        for name, theirs in zip(peers, others, strict=True):
-            ratio, beside = ours / theirs, f"{name}: {format_time(theirs)}"
-            target = verdict(ratio, targets.get(name))
-            bench.row(what, format_time(ours), beside, f"{ratio:.2f}", target)
+    for work in prepare(bench):
+        if not (program := shutil.which(work.argv[0])):
+            continue
+        argv = [program, *work.argv[1:]]
+        peers = {"native": []}
+        if shutil.which("qemu-x86_64") and not work.has_children:
+            peers["qemu-user"] = ["qemu-x86_64"]
+        if shutil.which("valgrind"):
+            peers["valgrind"] = ["valgrind", "--tool=none", "--trace-children=yes"]
+        ours = [*record, *work.options, "--", *argv]
+        cold = ["env", f"PTCAP_CACHE={empty}", *ours]
+        others = ([*peer, *argv] for peer in peers.values())
+        warm, unprepared, *theirs = bench.times(ours, cold, *others, before=clear)
+        times = dict(zip(peers, theirs, strict=True))
+        report(bench, work, warm, unprepared, times)
+    memory(bench, record, clear)
+
+
+def report(bench, work, warm, cold, peers):
+    """A row for each state of the cache, with its ratio to each peer."""
+    beside = "; ".join(f"{name}: {format_time(theirs)}" for name, theirs in peers.items())
+    for what, ours, at_most in (
+        (work.name, warm, work.at_most),
+        ("with an empty cache", cold, work.empty_at_most),
+    ):
+        ratios = "; ".join(f"{ours / theirs:.3g}" for theirs in peers.values())
+        target = (
+            verdict(ours / peers[work.peer], at_most, f" times {work.peer}")
+            if work.peer in peers
+            else ""
+        )
+        bench.row(what, format_time(ours), beside, ratios, target)
+        beside = ""
+
+
+def memory(bench, record, clear):
+    small, large = bench.scratch / "text", bench.scratch / "large"
+    large.write_bytes(small.read_bytes() * 10)
     for what, path in (("5 MB", small), ("50 MB", large)):
         clear()
-        bench.memory(f"Peak memory, `gzip` of {what}", [*record, "gzip", "-kf", path])
+        bench.memory(f"Peak memory, `gzip` of {what}", [*record, "--", "gzip", "-kf", path])
+    clear()
+    count = 100 if bench.quick else 5000
+    script = [*record, "--", "sh", "-c", EXECS, str(count)]
+    before, after = map(float, subprocess.check_output(list(map(str, script))).split())
+    bench.row(
+        f"The supervisor's memory after {count:,} more execs",
+        f"{after:.1f} MB",
+        f"before: {before:.1f} MB",
+    )

@@ -15,14 +15,17 @@ from ptcap.capture.software.output.clock import Clock
 from ptcap.capture.software.output.generated_code import GeneratedCode, Version
 from ptcap.capture.software.output.log import Entries, Log
 from ptcap.capture.software.output.perf_maps import PerfMaps
-from ptcap.capture.software.output.streams import Chunk, Streams
+from ptcap.capture.software.output.streams import Streams
+from ptcap.capture.software.output.trace_stores import InPerfData, InStreams, TraceStore
 from ptcap.capture.target import procfs
+from ptcap.reader.build import streams
 from ptcap.reader.build.origin import SavedCode
 from ptcap.reader.perfdata import writer
 
 _PMU_TYPE = 8  # any will do, if the attr and AUXTRACE_INFO agree
 _PT, _TSC, _NORETCOMP, _BRANCH, _PSB_PERIOD_4K = 1, 1 << 10, 1 << 11, 1 << 13, 1 << 24
 _CPUID = "ptcap,0,0,0"  # no real CPU, so that no decoder applies errata
+_BATCH, _RING_BATCH = 64 << 10, 4 << 10  # a ring keeps the generated code of whole batches
 _BACKLOG = 64  # tasks that may wait for the thread before the tracer waits too
 
 
@@ -41,11 +44,17 @@ class Output:
         self._events = [(writer.pt_attr(_PMU_TYPE, config), [1])]
         self._file = writer.PerfDataWriter(job.directory / "perf.data", self._events)
         settings = (timed, compress_returns, bool(job.options.filter))
-        self._streams = Streams(self._write_chunk, settings, job.options.last)
+        snapshot = bool(job.options.last)
+        self._store: TraceStore = (
+            InStreams(job.directory, snapshots=snapshot)
+            if job.options.lean
+            else InPerfData(self._file, snapshots=snapshot)
+        )
+        self._streams = Streams(self._store.write, settings, job.options.last)
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue(_BACKLOG)
         self._thread = threading.Thread(target=self._work, name="encoder", daemon=True)
         self._thread.start()
-        conversion, snapshot = self.clock.conversion, bool(job.options.last)
+        conversion = self.clock.conversion
         self._write(writer.time_conv(*conversion))
         self._write(
             writer.auxtrace_info(
@@ -55,7 +64,11 @@ class Output:
 
     @property
     def size(self) -> int:
-        return self._file.size + self._generated.size
+        return self._file.size + self._store.size + self._generated.size
+
+    @property
+    def lean_streams(self) -> streams.Streams | None:
+        return self._store.streams if isinstance(self._store, InStreams) else None
 
     @property
     def saved_code(self) -> list[SavedCode]:
@@ -74,7 +87,7 @@ class Output:
             if give_back:
                 self._tasks.put(give_back)
 
-        return Log(send)
+        return Log(send, _RING_BATCH if self._job.options.last else _BATCH)
 
     def named(self, pid: int, tid: int, name: bytes, *, exec: bool = False) -> None:
         self._write(writer.comm(self._now(pid, tid), name, exec=exec))
@@ -119,11 +132,13 @@ class Output:
     def drain(self) -> None:
         """Wait until all that has been sent is written."""
         written = threading.Event()
+        self._submit(self._store.flush)
         self._tasks.put(written.set)
         written.wait()
 
     def close(self) -> None:
         features = writer.host_features(_CPUID) | writer.event_names(self._events, "intel_pt//u")
+        self._submit(self._store.flush)
         self._submit(self._file.finish, features)
         self._tasks.put(None)
         self._thread.join()
@@ -155,12 +170,6 @@ class Output:
         start, prot = version.address, mmap.PROT_READ | mmap.PROT_EXEC
         area = procfs.Area(start, start + len(version.code), prot, False, start, 0, 0, b"//anon")
         self._file.write(_mmap2(version.pids, version.time, area, None))
-
-    def _write_chunk(self, chunk: Chunk) -> None:
-        pid, tid, idx, offset, packets = chunk
-        if not self._job.options.last:
-            self._file.write(writer.aux(writer.SampleId(pid, tid), offset, len(packets)))
-        self._file.auxtrace(packets, offset=offset, reference=read_tsc(), idx=idx, tid=tid, cpu=-1)
 
 
 def _mmap2(pids: Iterable[int], time: int, area: procfs.Area, build_id: bytes | None) -> bytes:

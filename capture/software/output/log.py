@@ -17,7 +17,6 @@ Entries = bytes | bytearray | memoryview
 _WORD = struct.Struct("<i")
 _NEAR_CALL = struct.Struct("<IiI")
 _LONG = struct.Struct("<IQI")
-_BATCH = 1 << 16
 
 
 class Kind(IntEnum):
@@ -35,16 +34,19 @@ class Kind(IntEnum):
 
 
 class Log:
-    """One thread's entries, on their way to `send`."""
+    """One thread's entries, on their way to `send` in lots of about `batch` bytes."""
 
-    def __init__(self, send: Callable[[Entries, Callable[[], None] | None], None]) -> None:
+    def __init__(
+        self, send: Callable[[Entries, Callable[[], None] | None], None], batch: int
+    ) -> None:
+        self._batch = batch
         self.running = False  # whether the last entry leaves the thread in user mode
         self.unsent = bytearray()
         self._send = send
 
     def extend(self, entries: Entries) -> None:
         self.unsent += entries
-        if len(self.unsent) >= _BATCH:
+        if len(self.unsent) >= self._batch:
             self.flush()
 
     def lend(self, entries: memoryview, give_back: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ import errno
 import mmap
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from copy import copy
 
 from ptcap.capture.software.code.address_space import Listener, Region, Space
 from ptcap.capture.software.tracing.inject import Call
@@ -26,15 +26,12 @@ _NOWHERE = range(0)
 _NO_LANDING = (1 << 63).to_bytes(8, "little")  # as UNIT_NEGATED
 
 
-@dataclass
 class Binding:
     """A shared unit, mapped at `span`. It stays there once it has been let go of its `code`."""
 
-    unit: SharedUnit
-    read: Read
-    span: range
-    base: int = 0
-    code: range = _NOWHERE
+    def __init__(self, unit: SharedUnit, read: Read, span: range) -> None:
+        self.unit, self.read, self.span = unit, read, span
+        self.base, self.code = 0, _NOWHERE
 
 
 class CodeCache(Listener):
@@ -68,7 +65,7 @@ class CodeCache(Listener):
         """Take over from a fork's parent, whose shared units the child has mapped as well."""
         self.home.inherit_guards(parent.home)
         self._floor = parent._floor
-        self.bindings = list(map(replace, parent.bindings)) if bindings else []
+        self.bindings = list(map(copy, parent.bindings)) if bindings else []
         for index, binding in enumerate(self.bindings):
             self.home.list_unit(index, binding.code, binding.span.start)
 

@@ -1,6 +1,7 @@
 """Running the programs under tests/programs/behaviour, traced and not."""
 
 import contextlib
+import os
 import subprocess
 import time
 
@@ -47,6 +48,24 @@ def patch_supervisor(monkeypatch, statement):
     """Have supervisors run a statement first."""
     prelude = f"import sys; sys.path.append({str(ROOT)!r}); {statement}; "
     monkeypatch.setattr(client, "_BOOTSTRAP", prelude + client._BOOTSTRAP)
+
+
+def stops_counter(monkeypatch, folder):
+    """A function that tells how many stops supervisors have handled since it was last called."""
+    tally = folder / "stops"
+    patch_supervisor(
+        monkeypatch,
+        "from ptcap.capture.software.tracing.loop import PtraceLoop as Loop; "
+        f"handle = Loop._handle; tally = open({str(tally)!r}, 'ab', buffering=0); "
+        "Loop._handle = lambda *arguments: tally.write(b'.') and handle(*arguments)",
+    )
+
+    def stops():
+        count = tally.stat().st_size
+        os.truncate(tally, 0)
+        return count
+
+    return stops
 
 
 def worker(*flags):

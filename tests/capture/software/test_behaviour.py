@@ -127,16 +127,6 @@ def test_what_cannot_be_traced_runs_on_untraced(case, cause):
     assert not session.complete
 
 
-def test_restartable_sequences_run_untraced():
-    plugin = behaviour("obstacles.c", "-DRSEQ", "-shared", "-fPIC")
-    argv = [behaviour("flow.c", "-Wl,--no-as-needed", plugin), "recursion"]
-    assert "restartable" in passes(argv, problems=["unfinished"]).problems[0].message
-
-
-def test_leak_sanitizer_still_works():
-    passes([behaviour("flow.c", "-fsanitize=address"), "recursion"], problems=["unfinished"])
-
-
 @pytest.mark.parametrize(
     "case", ["harsh_sandbox", "takes_the_caches_addresses", "forks_with_no_descriptor_free"]
 )

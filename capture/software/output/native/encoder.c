@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-enum { TIP_PGD = 0x01, TIP = 0x0d, TIP_PGE = 0x11, TSC = 0x19, FUP = 0x1d };
+enum { PAD = 0x00, TIP_PGD = 0x01, TIP = 0x0d, TIP_PGE = 0x11, TSC = 0x19, FUP = 0x1d };
 enum { IP_FULL = 6 }; /* the forms 1 to 3 hold the low 2, 4 and 6 bytes */
 
 #define MODE_EXEC_64 0x0199
@@ -12,6 +12,9 @@ enum { IP_FULL = 6 }; /* the forms 1 to 3 hold the low 2, 4 and 6 bytes */
 
 #define TNT_BATCH 42       /* outcomes gathered before any is written: seven full packets */
 #define MOST_PER_ENTRY 256 /* bytes of packets */
+
+/* So many bytes end on a multiple of 8, as perf's records do: the next can then be aligned. */
+#define LARGE_LOT 16384
 
 #define HOT static inline __attribute__((always_inline))
 
@@ -310,6 +313,8 @@ ptrdiff_t encode_log(struct encoder *e, struct job *job)
         follow(e, job, entry);
         job->log += entry_size(get32(entry));
     }
+    while (e->state.out - job->packets >= LARGE_LOT && position(e, job) % 8)
+        put(&e->state, PAD, 1);
     e->written += e->state.out - job->packets;
     return e->state.out - job->packets;
 }

@@ -9,6 +9,7 @@ import click
 
 from ptcap.capture.host import Capabilities, Check, capabilities
 from ptcap.cli import _show
+from ptcap.units import format_size
 
 _FEATURES = {
     "topa_output": "ToPA output",
@@ -71,6 +72,10 @@ def _lines(found: Capabilities) -> Iterator[str]:
         yield from ("", "Intel PT on this CPU:")
         for name, label in _FEATURES.items():
             yield f"  {label:<30}{_feature(found.pt.get(name, False))}"
+    if cache := found.cache:
+        use = f"{format_size(cache.size)} of at most {format_size(cache.limit)}"
+        unused = f"not used, since {cache.problem}; set PTCAP_CACHE to a folder of your own"
+        yield from ("", f"Translation cache: {cache.path}, {unused if cache.problem else use}")
     yield from ("", f"Backends that work: {', '.join(found.backends) or 'none'}")
     if found.default_backend == "software":
         yield "`ptcap run` uses the software backend, which needs no PT hardware."

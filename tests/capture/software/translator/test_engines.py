@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from tests.capture.software import generator
 from tests.capture.software.helpers import (
     behaviour,
     flows,
@@ -13,6 +12,7 @@ from tests.capture.software.helpers import (
     record,
     record_as_native,
 )
+from tests.capture.software.translator import generator
 from tests.judges import assert_same_flow, libipt, perf, single_step
 from tests.support import build
 
@@ -89,7 +89,8 @@ def test_a_thread_can_stop_at_any_instruction_of_the_cache(tmp_path, monkeypatch
     calm = record([program])
     report = tmp_path / "stops"
     install = (
-        f"from tests.capture.software import interrupter; interrupter.install({str(report)!r})"
+        "from tests.capture.software.translator import interrupter; "
+        f"interrupter.install({str(report)!r})"
     )
     patch_supervisor(monkeypatch, install)
     disturbed = record_as_native([program])
