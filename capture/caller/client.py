@@ -5,39 +5,57 @@ from __future__ import annotations
 import functools
 import os
 import socket
-import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Callable
+from typing import Protocol
 
+from ptcap.capture.caller.fork import ForkedSupervisor
 from ptcap.capture.supervisor.channel import Channel, Control, Record
 from ptcap.errors import PtcapError, RecordingError
 
 # The supervisor finds ptcap wherever the caller did, but is not misled by the caller's scripts.
-# It makes little cyclic garbage, and collects that between recordings.
 _BOOTSTRAP = (
     "import gc, sys; gc.disable(); sys.path += sys.argv[2:]; "
     "from ptcap.capture.supervisor.server import main; main(int(sys.argv[1]))"
 )
 
 
+class Process(Protocol):
+    """The part of a Popen that a client needs."""
+
+    pid: int
+    returncode: int | None
+
+    def send_signal(self, number: int, /) -> None: ...
+    def wait(self) -> int: ...
+
+
+def _spawn(descriptor: int) -> Process:
+    import subprocess
+
+    arguments = [str(descriptor), *filter(None, map(str, sys.path))]
+    # In a group of its own, it outlives whatever is sent to the caller's. The target rejoins the
+    # caller's group, which it cannot if that lies outside this pid namespace.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=[descriptor],
+        process_group=0 if os.getpgrp() else None,
+    )
+
+
 class Client:
     """Starts a supervisor, which lives until `close`, or until this process dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Callable[[int], Process] = _spawn) -> None:
+        """`start` is given the supervisor's end of the socket."""
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), *filter(None, map(str, sys.path))]
-            # In a group of its own, it outlives whatever is sent to the caller's. The target
-            # rejoins the caller's group, which it cannot if that lies outside this pid namespace.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0 if os.getpgrp() else None,
-            )
+            self._process = start(theirs.fileno())
         self.pid = self._process.pid
         self.last_error: PtcapError | None = None  # after which the supervisor is ready for more
         self._channel = Channel(ours)
@@ -85,10 +103,10 @@ def command_line_client() -> Client:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # it closes on exec, so the target still finds it closed
     os.close(descriptor)
-    return Client()
+    return Client(ForkedSupervisor)
 
 
-def _close(channel: Channel, process: subprocess.Popen[bytes], owner: int) -> None:
+def _close(channel: Channel, process: Process, owner: int) -> None:
     if os.getpid() == owner:
         channel.hang_up()
         process.wait()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 
 _NAME = b"supervisor"
@@ -20,6 +21,7 @@ class ForkedSupervisor:
                 os.setpgid(self.pid, 0)
         if not self.pid:
             try:
+                gc.disable()
                 _part_from_caller(descriptor)
                 from ptcap.capture.supervisor.server import main
 

@@ -7,7 +7,6 @@ import fcntl
 import functools
 import os
 import resource
-import shutil
 import signal
 import socket
 from collections.abc import Iterable
@@ -70,6 +69,8 @@ def find_executable(command: Command) -> str | None:
     name = command.argv[0]
     if "/" in name:
         return os.path.join(command.cwd, name)
+    import shutil
+
     path = os.get_exec_path({"PATH": os.fsdecode(command.env.get(b"PATH", os.defpath.encode()))})
     return shutil.which(name, path=":".join(os.path.join(command.cwd, part) for part in path))
 

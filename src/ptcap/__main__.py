@@ -12,7 +12,7 @@ def main() -> NoReturn:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         if sys.argv[1:2] in (["run"], ["attach"]):
-            # The supervisor takes as long to start as the command line, so they start together.
+            # The supervisor is a fork of this process, and imports its part while we import ours.
             from ptcap.capture.caller.client import command_line_client
 
             command_line_client()
