@@ -41,6 +41,7 @@ class RecordingOptions(TypedDict, total=False):
     perf: str | os.PathLike[str] | None
     lean: bool
     no_cache: bool
+    python: bool
 
 
 class Options(NamedTuple):
@@ -67,6 +68,7 @@ class Options(NamedTuple):
     perf: str | None = None
     lean: bool = False
     no_cache: bool = False
+    python: bool = False
 
 
 def parse_options(given: RecordingOptions, mode: Mode) -> Options:
@@ -95,6 +97,7 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
         perf=None if perf is None else os.fspath(perf),
         lean=bool(given.get("lean")),
         no_cache=bool(given.get("no_cache")),
+        python=bool(given.get("python")),
     )
     if options.duration == 0:
         raise UsageError("--duration 0 would record nothing", remedy="give a time such as 250ms")

@@ -37,6 +37,19 @@ def tool(name):
     return shutil.which(name) or missing(f"{name} is not installed")
 
 
+@cache
+def new_python():
+    """A CPython that can give its functions native frames, which came with 3.12."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    names = [f"python3.{minor}" for minor in range(12, 16)]
+    places = [sys.executable, *names, *sorted(pyenv.glob("versions/3.1[2-9]*/bin/python3"))]
+    check = "import sys; sys.is_stack_trampoline_active; print(sys.executable, end='')"
+    for place in filter(None, map(shutil.which, [*places, ROOT / ".venv/cpython/bin/python3"])):
+        if path := subprocess.run([place, "-c", check], capture_output=True, text=True).stdout:
+            return path
+    return missing("CPython 3.12 or newer is not installed")
+
+
 def corpus():
     """The folder of public recordings."""
     if not os.environ.get("PTCAP_CORPUS"):

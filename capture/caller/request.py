@@ -65,7 +65,9 @@ def converse(
     sent: Callable[[], None] | None = None,
 ) -> Saved | Plan:
     """Send `request`, and return the last word. `wait` is given the socket before each read."""
-    client.send(request)
+    if request.options.python:
+        from ptcap.capture.caller import python_frames
+    client.send(python_frames.prepared(request) if request.options.python else request)
     if sent:
         sent()
     recording = None
@@ -75,6 +77,8 @@ def converse(
                 wait(client.fileno())
             message = client.receive()
             if isinstance(message, Saved) and message.final:
+                if request.options.python:
+                    python_frames.remove_maps(request, message.path)
                 return message
             if isinstance(message, Plan) and request.dry_run:
                 return message

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar, Unpack
 
+from ptcap.capture.caller import python_frames
 from ptcap.capture.caller.client import Client
 from ptcap.capture.caller.request import Output, absolute, open_session
 from ptcap.capture.options import RecordingOptions, parse_options
@@ -44,6 +45,7 @@ class Tracer:
         self._client: Client | None = None
         self._session: Session | None = None
         self._pid = 0
+        self._end_python_frames: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
         self.start()
@@ -92,6 +94,8 @@ class Tracer:
                 )
             _recording[self._pid] = self
         try:
+            if self._request.options.python and not self._end_python_frames:
+                self._end_python_frames = python_frames.activate()
             message = Control("resume") if self._client else self._request._replace(tid=tid)
             if isinstance(message, Record):
                 self._client, self._request, self._session = Client(), message, None
@@ -101,6 +105,7 @@ class Tracer:
             self._ask(message)
         except BaseException:
             _recording.pop(self._pid, None)
+            self._restore_python()
             raise
 
     def stop(self) -> None:
@@ -121,6 +126,7 @@ class Tracer:
         """Stop if need be, and finish the session."""
         if self._is_started():
             self.stop()
+        self._restore_python()
         if (client := self._client) and self._pid == os.getpid():
             self._session = open_session(self._request, self._ask(Control("stop")))
             self._client = None
@@ -135,6 +141,12 @@ class Tracer:
         if not self._session:
             raise UsageError("this tracer has recorded nothing", remedy="call start() first")
         return self._session
+
+    def _restore_python(self) -> None:
+        """Once a session, since CPython can switch its stubs on only so many times."""
+        if end := self._end_python_frames:
+            self._end_python_frames = None
+            end()
 
     def _is_started(self) -> bool:
         return _recording.get(os.getpid()) is self

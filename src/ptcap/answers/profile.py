@@ -170,14 +170,17 @@ def profile(
     executor: Executor | None = None,
     progress: Progress | None = None,
     inline: bool = False,
+    python: bool = False,
     tree: bool = True,
 ) -> Profile:
     """Decode the whole session, or one thread of it, into counts by function and by call path.
 
     Pieces of the trace run on `executor`, if there is one, with the same result. `progress` is
-    called with the bytes done and their total. With `inline`, inlined calls are frames. Without
+    called with the bytes done and their total. With `inline`, inlined calls are frames. With
+    `python`, CPython's own code counts as the Python function that it runs. Without
     `tree` there are no call paths, which on a large program saves much time and memory.
     """
+    tree = tree or python
     context, tally, gaps = SessionContext(session, inline=inline), native.Tally(tree), Gaps()
     stacks: dict[int, ThreadStack] = {}
     wanted, names = all_pieces(session, tid=tid), context.functions
@@ -204,4 +207,8 @@ def profile(
     totals, nodes = tally.take()
     names = {f: context.function(f) for f, *_ in _TOTAL.iter_unpack(totals) if f}
     guesses = sum(stack.engine.guesses for stack in stacks.values())
+    if python:
+        from ptcap.answers.python_calls import fold_interpreter
+
+        totals, (nodes, names) = b"", fold_interpreter(nodes, names)
     return Profile(nodes, names, threads, gaps, clock, totals, guesses)

@@ -70,6 +70,13 @@ def missing_lines(session: Session, gaps: Gaps) -> list[str]:
     return lines
 
 
+def no_python_lines(session: Session) -> list[str]:
+    from ptcap.answers.python_calls import why_no_python
+
+    cause, fix = why_no_python(session)
+    return [f"no Python frames were seen: {cause}", f"  fix: {fix}"]
+
+
 def _unnamed(gap: Gap) -> str:
     return gap.stream if gap.kind == "altered" else "unmapped memory"
 

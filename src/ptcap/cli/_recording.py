@@ -48,6 +48,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--perf": {"metavar": "PATH", "type": _PATH, "help": "The perf program to use."},
     "--lean": {"is_flag": True, "help": "Store the trace once, with no perf.data."},
     "--no-cache": {"is_flag": True, "help": "Neither read nor write the translation cache."},
+    "--python": {"is_flag": True, "help": "Give Python functions frames, in CPython 3.12+."},
     "--ready-file": {"metavar": "PATH", "type": _PATH, "help": "Write a line here once live."},
     "--dry-run": {"is_flag": True, "help": "Print the perf command, and record nothing."},
     "--json as_json": {"is_flag": True, "help": "Give the summary as JSON."},
@@ -119,12 +120,22 @@ class Conversation:
             running = "" if saved.final else "; the target is running on"
             lines = [f"ptcap: recorded {name}{running}", *_show.summary_lines(session)]
             lines += _last_moments(session) if crashed else []
+            lines += _python_lines(session) if self.request.options.python else []
             after = "history" if crashed or self.request.options.last else "report"
+            after += " --python" * (after == "report" and self.request.options.python)
             _say([*lines, _show.field("next", f"ptcap {after} {name}")])
 
 
 def _is_writable(path: Path) -> bool:
     return not path.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
+
+
+def _python_lines(session: Session) -> list[str]:
+    if any(name.endswith(".map") for name in session.checksums.names):
+        return []
+    from ptcap.cli._decoding import no_python_lines
+
+    return no_python_lines(session)
 
 
 def _last_moments(session: Session) -> list[str]:

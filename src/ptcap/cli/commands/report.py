@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ptcap.decode import CallNode, FunctionProfile, Profile
 
 LISTED_THREADS = 8
+LISTED_IMAGES = 3
 NAME_WIDTH = 80
 DEEPEST_INDENT = 40
 COLLECT_EVERY = 1_000_000  # objects; symbols and nodes are many, and none is garbage
@@ -50,6 +51,7 @@ _ORDERS = {
 )
 @click.option("--tree", is_flag=True, help="Show the call tree.")
 @click.option("--inline", is_flag=True, help="Count inlined calls as functions of their own.")
+@click.option("--python", is_flag=True, help="Count the interpreter as the Python that it runs.")
 @click.option(
     "--min-share",
     type=click.FloatRange(0, 100),
@@ -72,6 +74,7 @@ def command(
     limit: int | None,
     tree: bool,
     inline: bool,
+    python: bool,
     min_share: float | None,
     html: Path | None,
     force: bool,
@@ -88,6 +91,7 @@ def command(
       ptcap report out
       ptcap report out --tree --min-share 5
       ptcap report out --inline
+      ptcap report out --python --tree
       ptcap report out --html report.html
       ptcap report out --json | jq '.functions[] | select(.name == "malloc").calls'
     """
@@ -104,11 +108,14 @@ def command(
             executor=executor,
             progress=update,
             inline=inline,
+            python=python,
             tree=tree or bool(html),
         )
     functions = sorted(profile.functions, key=lambda entry: -getattr(entry, _ORDERS[sort]))
     missing = _decoding.missing_lines(session, profile.gaps)
     missing += _stack_lines(profile, inline)
+    if python and not any(entry.function.kind == "python" for entry in functions):
+        missing += _decoding.no_python_lines(session)
     if html:
         _write_page(html, session, profile, missing)
 
@@ -123,6 +130,7 @@ def command(
         lines += ["", *_tree_lines(profile, 1 if min_share is None else min_share)]
     elif functions:
         lines += ["", *_function_lines(profile, functions, 25 if limit is None else limit)]
+    missing += _nameless_lines(session, profile)
     _show.echo_lines([*lines, *([""] if missing else []), *missing])
 
 
@@ -134,6 +142,22 @@ def _stack_lines(profile: Profile, inline: bool) -> list[str]:
             "  fix: build with -g, or add debug files",
         ]
     return lines
+
+
+def _nameless_lines(session: Session, profile: Profile) -> list[str]:
+    """The images whose functions ran without names, the busiest first."""
+    images = dict.fromkeys(
+        function.image
+        for function, *_ in profile.functions
+        if function.name.startswith(f"{function.image.name}+0x")
+        and function.image.filename[0] == "/"
+    )
+    if not images:
+        return []
+    named = [f"{i.name} (build-id {i.build_id or 'none'})" for i in list(images)[:LISTED_IMAGES]]
+    more = f", and {len(images) - len(named):,} more" * (len(images) > len(named))
+    fix = f"`ptcap debug-files {_show.quoted(session.path)}` lists the debug files, and adds them"
+    return [f"some functions have no symbol in {', '.join(named)}{more}", f"  fix: {fix}"]
 
 
 def _check_replaceable(path: Path) -> None:
@@ -250,5 +274,5 @@ def _tree_json(profile: Profile, min_share: float) -> list[dict[str, object]]:
 def _entry_json(entry: FunctionProfile | CallNode) -> dict[str, object]:
     function = entry.function
     place = {"name": function.name, "image": function.image.filename, "offset": function.offset}
-    place["kind"] = function.kind
+    place |= {"kind": function.kind, "file": function.file}
     return place | {field: getattr(entry, field) for field in ("calls", *_ORDERS.values())}
