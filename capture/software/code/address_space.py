@@ -47,6 +47,10 @@ class Region(NamedTuple):
 class Listener:
     """Hears of changes to the code."""
 
+    def owns(self, address: int) -> bool:
+        """Whether this memory is the listener's own, and none of the program's."""
+        return False
+
     def found(self, start: int, end: int) -> None:
         """These addresses are executable."""
 
@@ -229,7 +233,7 @@ class Space:
         except FileNotFoundError as error:
             raise ProcessLookupError from error
         for area in areas:
-            if area.name != b"[vsyscall]":
+            if area.name != b"[vsyscall]" and not self.listener.owns(area.start):
                 for part in self._unknown_parts(area):
                     self._add(tid, area, part)
         if self._watch.filters or self._watch.triggers:

@@ -79,6 +79,10 @@ class CodeCache(Listener):
         self.home.shared.close()
         self.private.shared.close()
 
+    def owns(self, address: int) -> bool:
+        is_near = self._floor <= address <= self.home.address
+        return is_near and any(address in span for span in self.spans)
+
     def found(self, start: int, end: int) -> None:
         self.home.guard(start, end)
 

@@ -75,7 +75,7 @@ class PrivateUnit(Unit):
                 del self._checked[address]
 
     def _start(self) -> None:
-        self._start_afresh(Kind.PRIVATE, 0, 2**64 - 1, _BUCKETS)
+        self._start_afresh(Kind.PRIVATE, 0, 0, _BUCKETS)
         self.tables[0][: len(self._header)] = self._header
 
     def _code_at(self, tid: int, ip: int, is_needed: bool) -> tuple[Code, bool] | None:
@@ -83,8 +83,9 @@ class PrivateUnit(Unit):
         space, address, looker = self._space, ip & -PAGE, tid if is_needed else None
         if ip in space.triggers or not (is_needed or space.is_stable(ip)):
             return None
-        if not (page := space.page(address, looker)):
+        if not (page := space.page(address, looker)) or not (region := space.region(address)):
             return None
+        self._cover(region.area.start, region.area.end)  # other regions may be in other units
         pages, code = [page], page.data
         straddles = ip + LONGEST_INSTRUCTION > address + PAGE
         if straddles and (second := space.page(address + PAGE, looker)):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 from ptcap.capture.software.code.address_space import LONGEST_INSTRUCTION, PAGE
@@ -19,6 +19,7 @@ from ptcap.capture.software.translator.unit import Code, Kind, Unit, code_to_tra
 Read = Callable[[int, int], bytes]
 
 _EXPANSION = 16  # the most that the translations may take, for each byte of the code
+_READ_TOGETHER = 64 << 10
 _LEAST, _MOST = 512 << 10, 256 << 20
 
 
@@ -52,7 +53,13 @@ class SharedUnit(Unit):
         return self.room < 2 * _native.LARGEST_TRANSLATION
 
     def matches(self, read: Read) -> bool:
-        return all(_page(read, offset) == page for offset, page in self.pages.items())
+        """Whether this code has all those pages. Neighbours are read together."""
+        for _, group in groupby(sorted(self.pages), lambda offset: offset // _READ_TOGETHER):
+            offsets = list(group)
+            code = _pages(read, offsets[0], offsets[-1] + PAGE - offsets[0])
+            if not all(code.startswith(self.pages[at], at - offsets[0]) for at in offsets):
+                return False
+        return True
 
     def entry(self, ip: int, read: Read, needs_landing: bool) -> int:
         """The offset of the translation of `ip`, or 0 if that instruction must be stepped."""
@@ -79,14 +86,15 @@ class SharedUnit(Unit):
         return code_to_translate(code, shape.fixed_at + start, 0, can_change=False), False
 
     def _keep_page(self, read: Read, offset: int) -> bytes:
-        if offset not in self.pages and (page := _page(read, offset)):
+        if offset not in self.pages and (page := _pages(read, offset, PAGE)):
             self.pages[offset] = page
         return self.pages.get(offset, b"")
 
 
-def _page(read: Read, offset: int) -> bytes:
-    """As a process sees it: the end of a file's last page is zeros, and beyond that is nothing."""
-    with contextlib.suppress(OSError):
-        if page := read(PAGE, offset):
-            return page.ljust(PAGE, b"\0")
-    return b""
+def _pages(read: Read, offset: int, size: int) -> bytes:
+    """As a process sees them: the end of a file's last page is zeros, and beyond is nothing."""
+    try:
+        code = read(size, offset)
+    except OSError:
+        return b""
+    return code + bytes(-len(code) % PAGE)

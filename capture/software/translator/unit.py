@@ -23,7 +23,7 @@ Code = tuple[
 ]
 
 _HEADER = struct.Struct("<40xIIQQII")  # struct header: mask, kind, start, size, used, entries
-_USED = slice(64, 68)
+_SPAN, _USED = slice(48, 64), slice(64, 68)
 
 # Translating a block that may never run costs a tenth of the trap that it may save.
 _BLOCKS_AT_A_TRAP, _BLOCKS_OF_A_CALLEE, _CALLEES = 64, 16, 8
@@ -58,6 +58,10 @@ class Unit:
             memory, 0, buckets - 1, kind, start, size, _native.UNIT_BUCKETS + 4 * buckets, 0
         )
         self.tables = (memory, bytearray(), bytearray())
+
+    def _cover(self, start: int, end: int) -> None:
+        """Link only the branches into this range. Others go through the table."""
+        self.tables[0][_SPAN] = struct.pack("<QQ", start, end - start)
 
     def _translate(self, ip: int, needs_landing: bool, code_at: CodeAt) -> int:
         """Translate a block and those likely to follow it, and return its offset or 0."""

@@ -93,6 +93,18 @@ static void many_mappings(void)
     }
 }
 
+static void calls_from_generated_code(void)
+{
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+    unsigned char *code = mmap((char *)answer + (1 << 30), 4096, RWX, flags, -1, 0);
+    int32_t distance = (unsigned char *)answer - (code + 5);
+
+    code[0] = 0xe9; /* jmp answer */
+    memcpy(code + 1, &distance, sizeof distance);
+    for (int i = atoi(arguments[2]); i; i--)
+        CHECK(((int (*)(void))code)() == 1);
+}
+
 static void many_rewrites(void)
 {
     unsigned char *code = mmap(NULL, 4096, RWX, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -109,4 +121,5 @@ static void many_rewrites(void)
 }
 
 MAIN(CASE(patched_by_a_child), CASE(patched_under_a_thread), CASE(loaded_by_another_thread),
-     CASE(loaded_with_no_way_to_share), CASE(many_mappings), CASE(many_rewrites))
+     CASE(loaded_with_no_way_to_share), CASE(many_mappings), CASE(many_rewrites),
+     CASE(calls_from_generated_code))

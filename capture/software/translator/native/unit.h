@@ -23,7 +23,7 @@ struct header {
     uint64_t of_process[UNIT_MASK / 8];
     uint32_t mask;
     uint32_t kind;
-    uint64_t start, size; /* of the code that it stands for */
+    uint64_t start, size; /* of the code that links may lead to */
     uint32_t used;        /* bytes of the memory */
     uint32_t entries;     /* in the table of blocks */
 };

@@ -9,6 +9,7 @@ from tests.capture.software.helpers import (
     flows,
     passes,
     patch_supervisor,
+    record,
     record_as_native,
     stops_counter,
 )
@@ -43,11 +44,12 @@ def test_later_execs_and_recordings_translate_next_to_nothing(monkeypatch, tmp_p
     assert (eleven - again) / 10 < 60
 
 
-def test_memory_that_never_held_code_makes_no_stop(monkeypatch, tmp_path):
+@pytest.mark.parametrize("case", ["many_mappings", "calls_from_generated_code"])
+def test_what_needs_no_stop_makes_none(monkeypatch, tmp_path, case):
     stops, counts = stops_counter(monkeypatch, tmp_path), []
     with ptcap.Recorder(backend="software") as recorder:
         for rounds in (2, 2, 2000):
-            argv = [behaviour("shared_code.c"), "many_mappings", str(rounds)]
+            argv = [behaviour("shared_code.c"), case, str(rounds)]
             assert recorder.run(argv, stdout=DEFAULTS["stdout"]).stdout == b"ok\n"
             counts.append(stops())
     assert counts[2] - counts[1] < 20
@@ -61,3 +63,10 @@ def test_a_full_unit_gives_way_to_the_private_one(monkeypatch):
     )
     argv = ["sh", "-c", '"$0" recursion; "$0" recursion; :', behaviour("flow.c")]
     assert len(flows(record_as_native(argv, no_cache=True))) == 3
+
+
+def test_nothing_is_kept_of_a_process_that_has_ended():
+    count = "ls /proc/$PPID/fd | wc -l; wc -l < /proc/$PPID/maps"
+    script = f"{count}; {count}; " + "/bin/true; (:); " * 40 + count
+    *_, files, maps, files_after, maps_after = map(int, record(["sh", "-c", script]).stdout.split())
+    assert files_after - files < 20 and maps_after - maps < 20
