@@ -42,7 +42,7 @@ def assemble(
     files[layout.MAPS] = _write_rows(directory / layout.MAPS, mappings)
     files[layout.TASKS] = _write_rows(directory / layout.TASKS, recording.task_events)
     files[layout.SIDEBAND] = recording.sideband.file.checksum
-    for path in others:
+    for path in [*others, *_stack_pointers(directory, origin)]:
         files[str(path.relative_to(directory))] = checksum_of(path)
 
     problems = [*(origin.problems if origin else ()), *recording.problems, *images.problems()]
@@ -79,6 +79,14 @@ def assemble(
         "files": [{"file": name, **checksum._asdict()} for name, checksum in files.items()],
     }
     layout.write_manifest(directory / layout.MANIFEST, manifest)
+
+
+def _stack_pointers(directory: Path, origin: Origin | None) -> list[Path]:
+    """The files that the software backend wrote. Trace that a full disk cut no longer fits them."""
+    paths = sorted(directory.glob(f"{layout.TRACE}/*{layout.POINTERS}")) if origin else []
+    while paths and origin and any(problem.kind == "disk-full" for problem in origin.problems):
+        paths.pop().unlink()
+    return paths
 
 
 def _write_rows(path: Path, rows: Sequence[Any]) -> Checksum:

@@ -23,6 +23,7 @@ PERF_DATA = "perf.data"
 IMAGES = "images"
 DEBUG = "debug"
 TRACE = "trace"
+POINTERS = ".sp"  # the suffix of a stream's stack pointers
 KCORE = "images/kcore"
 KALLSYMS = "images/kallsyms"
 KERNEL_FILES = (KCORE, KALLSYMS, "images/modules")

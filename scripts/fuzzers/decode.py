@@ -105,7 +105,9 @@ def _follow(settings, host, trace):
     errata, totals = settings & 31, set()
     for mode in (MODES[(len(trace) + step) % len(MODES)] for step in (0, 1)):
         clock = 0, settings >> 4, 168, settings >> 6, 20
-        flow = native.Flow(trace, host, mode, len(trace), errata, True, clock, 0, (BASE,), pointers)
+        flow = native.Flow(
+            trace, host, mode, len(trace), errata, True, clock, 0, (BASE,), pointers, bytes(16)
+        )
         until, taken = 0, []
         while (stop := flow.run(until)) != native.STOP_END:
             if stop == native.STOP_CONTEXT:

@@ -42,6 +42,20 @@ def stacks_at(session, name):
     return found
 
 
+def stacks_of(session, name, is_wanted, **options):
+    """The same, as strings of the names that are wanted. It is much the quicker."""
+    found = []
+    only = lambda function: function.name == name or is_wanted(function.name)  # noqa: E731
+    for table in decode.call_tables(session, only=only, **options):
+        paths = []
+        for function, parent, flags in zip(table.function, table.parent, table.flags, strict=True):
+            below = paths[parent] if parent >= 0 else ()
+            paths.append((*below, table.functions[function].name))
+            if paths[-1][-1] == name and flags & table.CALLED:
+                found.append(" ".join(below))
+    return found
+
+
 def assert_views_agree(session):
     """The profile, the calls, the blocks and the coverage each reach their totals another way."""
     profile, coverage = decode.profile(session), decode.coverage(session)

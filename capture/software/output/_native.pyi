@@ -7,9 +7,10 @@ def new_encoder(timed: bool, compress_returns: bool, filtered: bool, written: in
 
 def encode(
     encoder: bytearray, log: Entries, ranges: bytes, packets: memoryview, /
-) -> tuple[int, int]:
+) -> tuple[int, int, bytes]:
     """Encode as much of a log as there is room for. Returns how much that is, and its size.
 
+    The stack pointers of its irregular branches come third.
     `ranges` are the filter's, each a start and an end of 64 bits.
     """
 

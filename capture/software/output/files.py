@@ -15,6 +15,7 @@ from ptcap.capture.software.output.clock import Clock
 from ptcap.capture.software.output.generated_code import GeneratedCode, Version
 from ptcap.capture.software.output.log import Entries, Log
 from ptcap.capture.software.output.perf_maps import PerfMaps
+from ptcap.capture.software.output.stack_pointers import PointerFiles
 from ptcap.capture.software.output.streams import Streams
 from ptcap.capture.software.output.trace_stores import InPerfData, InStreams, TraceStore
 from ptcap.capture.target import procfs
@@ -50,7 +51,8 @@ class Output:
             if job.options.lean
             else InPerfData(self._file, snapshots=snapshot)
         )
-        self._streams = Streams(self._store.write, settings, job.options.last)
+        self._pointers = PointerFiles(job.directory)
+        self._streams = Streams(self._store.write, self._pointers, settings, job.options.last)
         self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue(_BACKLOG)
         self._thread = threading.Thread(target=self._work, name="encoder", daemon=True)
         self._thread.start()
@@ -64,7 +66,7 @@ class Output:
 
     @property
     def size(self) -> int:
-        return self._file.size + self._store.size + self._generated.size
+        return self._file.size + self._store.size + self._generated.size + self._pointers.size
 
     @property
     def lean_streams(self) -> streams.Streams | None:

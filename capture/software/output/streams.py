@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ptcap.capture.software.output import _native
 from ptcap.capture.software.output.log import Entries
+from ptcap.capture.software.output.stack_pointers import PointerFiles, moved
 
 _PSB = b"\x02\x82" * 8
 _ENDED_RINGS = 256  # threads that have exited, and whose last moments are still kept
@@ -26,26 +27,27 @@ class Chunk(NamedTuple):
 
 
 class _Ring:
-    """The newest packets, each lot with the births of the generated code that it runs through."""
+    """The newest packets, each lot with its stack pointers and the births of its generated code."""
 
     def __init__(self) -> None:
-        self.lots: deque[tuple[bytes, Set[int]]] = deque()
+        self.lots: deque[tuple[bytes, bytes, Set[int]]] = deque()
         self.size = 0
         self.births: Set[int] = _NO_BIRTHS  # of the last entries, whose block may be unfinished
 
-    def add(self, packets: bytes, births: Set[int], limit: int) -> None:
-        self.lots.append((packets, births))
+    def add(self, packets: bytes, pointers: bytes, births: Set[int], limit: int) -> None:
+        self.lots.append((packets, pointers, births))
         self.size += len(packets)
         while self.size - len(self.lots[0][0]) >= limit:
             self.size -= len(self.lots.popleft()[0])
 
 
 class _Stream:
-    __slots__ = ("encoder", "idx", "pid", "ring", "size")
+    __slots__ = ("encoder", "idx", "pid", "ring", "size", "stored")
 
     def __init__(self, idx: int, pid: int) -> None:
         self.idx, self.pid = idx, pid
         self.size = 0  # of all that has been encoded
+        self.stored = 0  # bytes of snapshots
         self.encoder: bytearray | None = None
         self.ring: _Ring | None = None
 
@@ -54,10 +56,11 @@ class Streams:
     """Encodes logs into chunks, for `write`."""
 
     def __init__(
-        self, write: Callable[[Chunk], None], settings: tuple[bool, bool, bool], last: int | None
+        self, write: Callable[[Chunk], None], pointers: PointerFiles, settings: tuple[bool, bool, bool], last: int | None
     ) -> None:
         """`settings` are the arguments of `new_encoder`, and `last` the size of each ring."""
         self._write = write
+        self._pointers = pointers
         self._settings = settings
         self._last = last
         self._streams: dict[int, _Stream] = {}
@@ -68,14 +71,15 @@ class Streams:
         if (stream := self._streams.get(tid)) is None:
             stream = self._streams[tid] = _Stream(len(self._streams), pid)
         if self._last is None:
-            for packets in self._encode(stream, entries, ranges):
+            for packets, pointers in self._encode(stream, entries, ranges):
                 self._write(Chunk(pid, tid, stream.idx, stream.size - len(packets), packets))
+                self._pointers.append(tid, pointers)
             return
         ring = stream.ring = stream.ring or _Ring()
         own = _native.births_in(entries) if has_births else _NO_BIRTHS
         births, ring.births = own | ring.births, own
-        for packets in self._encode(stream, entries, ranges):
-            ring.add(bytes(packets[-self._last :]), births, self._last)
+        for packets, pointers in self._encode(stream, entries, ranges):
+            ring.add(bytes(packets[-self._last :]), pointers, births, self._last)
 
     def end(self, tid: int) -> None:
         """The thread is gone. Another that gets its id continues its stream."""
@@ -88,7 +92,7 @@ class Streams:
     def births(self) -> set[int]:
         """Those of all the generated code that the rings' packets can reach."""
         rings = [stream.ring for stream in self._streams.values() if stream.ring]
-        lots = (births for ring in rings for _, births in ring.lots)
+        lots = (births for ring in rings for *_, births in ring.lots)
         return set[int]().union(*lots, *(ring.births for ring in rings))
 
     def snapshot(self) -> None:
@@ -96,19 +100,25 @@ class Streams:
         assert self._last
         for tid, stream in self._streams.items():
             lots = stream.ring.lots if stream.ring else ()
-            newest = b"".join(packets for packets, _ in lots)[-self._last :]
+            newest = b"".join(packets for packets, *_ in lots)[-self._last :]
             stream.ring = stream.encoder = None
             if (start := newest.find(_PSB)) >= 0:
                 offset = stream.size - (len(newest) - start)
-                self._write(Chunk(stream.pid, tid, stream.idx, offset, newest[start:]))
+                packets = newest[start:] + bytes(-(len(newest) - start) % 8)  # as perf pads them
+                self._write(Chunk(stream.pid, tid, stream.idx, offset, packets))
+                pointers = b"".join(pointers for _, pointers, _ in lots)
+                self._pointers.append(tid, moved(pointers, offset, stream.stored))
+                stream.stored += len(packets)
 
-    def _encode(self, stream: _Stream, entries: Entries, ranges: bytes) -> Iterator[memoryview]:
+    def _encode(
+        self, stream: _Stream, entries: Entries, ranges: bytes
+    ) -> Iterator[tuple[memoryview, bytes]]:
         """Each lot of packets takes the place of the one before."""
         if stream.encoder is None:
             stream.encoder = _native.new_encoder(*self._settings, stream.size)
         rest = memoryview(entries)
         while rest:
-            taken, size = _native.encode(stream.encoder, rest, ranges, self._buffer)
+            taken, size, pointers = _native.encode(stream.encoder, rest, ranges, self._buffer)
             rest, stream.size = rest[taken:], stream.size + size
             if size:
-                yield self._buffer[:size]
+                yield self._buffer[:size], pointers

@@ -40,7 +40,8 @@ class ThreadHistory(NamedTuple):
     """How a thread's trace ends. `stack` starts with the innermost frame, `steps` with the oldest.
 
     `interrupted` is the instruction that a fault, a signal or an interrupt kept from running.
-    `is_stack_whole` is false where a gap, the limit of `tail` or a late start may hide frames.
+    `is_stack_whole` is false where a gap, the limit of `tail` or a late start may hide frames,
+    and where one of them `is_guess`.
     """
 
     pid: int
@@ -134,6 +135,7 @@ def history(
         saw_start = not ending.is_late and (engine.first_was_call > 0 or thread in born)
         has_bottom = saw_start or (bool(frames) and _is_entry_point(context, frames[-1].function))
         is_whole = has_bottom and not ending.has_hole and not session.config.filter
+        is_whole &= not any(frame.is_guess for frame in frames)
         interrupted = _interrupted(context, places, stack)
         histories.append(ThreadHistory(*who, frames, is_whole, last_steps, interrupted))
     return histories

@@ -108,7 +108,11 @@ class _Host(Protocol):
     def is_filtered_out(self, address: int, /) -> bool: ...
 
 class Flow:
-    """Follows one piece of trace, up to the first PSB at or after `limit`. Times are the TSC."""
+    """Follows one piece of trace, up to the first PSB at or after `limit`. Times are the TSC.
+
+    `pointers` is the file beside the stream, and `spans` has the offset and size of each part of
+    the piece in that stream.
+    """
 
     now: int
     graphs: dict[int, Graph]  # by id(), as the output names them
@@ -124,7 +128,7 @@ class Flow:
         time: int,
         returns: tuple[int, ...],
         pointers: Buffer = b"",
-        origin: int = 0,
+        spans: Buffer = b"",
     ) -> None: ...
     def run(self, until: int, /) -> int:
         """Go on until the end, until the output is full, or until the time is `until`."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import struct
 from bisect import bisect_right
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ptcap.decode import _native as native
@@ -16,9 +18,13 @@ from ptcap.decode.pieces import Piece
 from ptcap.decode.records import GapRecord, gaps_in
 from ptcap.decode.stacks.inlined import InlinedRegion
 from ptcap.decode.stream_owners import Owners, Turn
+from ptcap.reader.files import open_regular, view_of
+from ptcap.reader.session import layout
 
 if TYPE_CHECKING:
     from ptcap.reader import Session
+
+_SPAN = struct.Struct("<QQ")
 
 RETURN_DEPTH = 64
 NO_STOP = (1 << 64) - 1
@@ -75,6 +81,7 @@ class SessionContext:
         self.owners = Owners(session)
         self.functions: dict[int, Function] = {}
         self.handovers: dict[int, dict[int, dict[int, bytes]]] = {}  # each process's survey
+        self._pointer_files: dict[int, Path | None] = {}
         self._names: set[Names] = set()
         self._inlined: dict[Region, InlinedRegion] = {}
         self._files: dict[Image, ImageFile | None] = {}
@@ -102,8 +109,17 @@ class SessionContext:
             self._files[image] = open_image(self.session, image)
         return self._files[image]
 
-    def has_pointers(self, stream: int) -> bool:
-        return False
+    def pointer_file(self, stream: int) -> Path | None:
+        """The stack pointers beside a stream, if it has any and they are intact."""
+        if stream not in self._pointer_files:
+            session = self.session
+            name = session.streams[stream].file.removesuffix(".pt") + layout.POINTERS
+            path = None if session.is_hardware else session.file(name)
+            is_sound = (
+                path and name in session.checksums.names and not session.checksums.damage_to(name)
+            )
+            self._pointer_files[stream] = path if is_sound else None
+        return self._pointer_files[stream]
 
     def time(self, tsc: int) -> int | None:
         return self.session.clock.to_time(tsc) if tsc and self.session.clock else None
@@ -140,6 +156,13 @@ class SessionContext:
         stream = self.session.streams[part.piece.stream].file
         place = stream, part.piece.extent.file_offset(position), address or None
         return Gap(kind, part.pid, part.tid, *place, mapping and mapping.filename, time, count)
+
+
+def _mapped(path: Path | None) -> bytes | memoryview:
+    if not path:
+        return b""
+    with open_regular(path) as file:
+        return view_of(file.fileno())
 
 
 class _Host:
@@ -186,6 +209,8 @@ class Follower:
             clock=clock_settings(session, piece.reference),
             time=piece.tsc,
             returns=returns,
+            pointers=_mapped(context.pointer_file(piece.stream)),
+            spans=b"".join(_SPAN.pack(*span) for span in piece.extent.spans),
         )
 
     def __iter__(self) -> Iterator[Slice]:

@@ -63,12 +63,11 @@ HOT void put_tnt(struct state *s)
     s->tnt_count = 0;
 }
 
-HOT void put_ip(struct state *s, unsigned opcode)
+HOT void put_address(struct state *s, unsigned opcode)
 {
     uint64_t changed = s->has_last_ip ? s->ip ^ s->last_ip : UINT64_MAX;
     unsigned form = 1 + (changed >> 16 != 0) + (changed >> 32 != 0);
 
-    put_tnt(s);
     if (form == 3 && (uint64_t)((int64_t)(s->ip << 16) >> 16) != s->ip) {
         put(s, IP_FULL << 5 | opcode, 1);
         put(s, s->ip, 8);
@@ -77,6 +76,12 @@ HOT void put_ip(struct state *s, unsigned opcode)
     }
     s->last_ip = s->ip;
     s->has_last_ip = true;
+}
+
+HOT void put_ip(struct state *s, unsigned opcode)
+{
+    put_tnt(s);
+    put_address(s, opcode);
 }
 
 static void put_time(struct encoder *e)
@@ -170,6 +175,11 @@ HOT bool pop_return(const struct encoder *e, struct state *s)
     return true;
 }
 
+HOT uint32_t pointer_of(const uint8_t *entry, unsigned kind)
+{
+    return get32(entry + (kind == LOG_NEAR_CALL ? NEAR_CALL_SIZE : LONG_SIZE) - sizeof(uint32_t));
+}
+
 /* Moves the ip to where a branch leads, and notes a call. Returns the size of its entry. */
 HOT unsigned take_branch(struct encoder *e, struct state *s, const uint8_t *entry, unsigned kind)
 {
@@ -180,8 +190,10 @@ HOT unsigned take_branch(struct encoder *e, struct state *s, const uint8_t *entr
         s->ip += (int32_t)word >> 8;
         return NEAR_SIZE;
     }
-    if (kind == LOG_NEAR_CALL || kind == LOG_FAR_CALL || kind == LOG_INDIRECT_CALL)
+    if (kind == LOG_NEAR_CALL || kind == LOG_FAR_CALL || kind == LOG_INDIRECT_CALL) {
         push_return(e, s, after);
+        *++s->call = (struct call){slot_word(after, pointer_of(entry, kind)), 0};
+    }
     if (kind == LOG_NEAR_CALL) {
         s->ip = after + (int32_t)get32(entry + 4);
         return NEAR_CALL_SIZE;
@@ -198,6 +210,27 @@ HOT void put_target(const struct encoder *e, struct state *s, bool is_return)
         put_ip(s, TIP);
 }
 
+/* The same, for a thread that is all being traced. An irregular branch always gets a TIP. */
+HOT void put_target_with_pointer(struct encoder *e, struct state *s, struct job *job, unsigned kind,
+                                 uint32_t pointer)
+{
+    if (kind == LOG_RETURN && is_regular_return(s->call, s->ip, pointer)) {
+        s->call--;
+        put_target(e, s, true);
+        return;
+    }
+    put_tnt(s);
+    uint64_t offset = e->written + (s->out - job->packets);
+
+    if (kind == LOG_RETURN ||
+        (kind == LOG_INDIRECT && !is_regular_jump(s->call, offset, pointer))) {
+        note_irregular(&job->pointers, e->calls, s->call, offset, pointer);
+        s->call = e->calls;
+        s->return_count = kind == LOG_RETURN ? 0 : s->return_count;
+    }
+    put_address(s, TIP);
+}
+
 HOT void put_tnt_batch(struct state *s)
 {
     if (s->tnt_count < TNT_BATCH)
@@ -208,12 +241,14 @@ HOT void put_tnt_batch(struct state *s)
     }
 }
 
-static void follow_branch(struct encoder *e, const struct job *job, const uint8_t *entry)
+static void follow_branch(struct encoder *e, struct job *job, const uint8_t *entry)
 {
     struct state *s = &e->state;
     unsigned kind = kind_of(get32(entry));
 
     take_branch(e, s, entry, kind);
+    if (e->filtered) /* decoders do not see all its calls */
+        s->call = e->calls;
     if (!s->enabled) {
         enable(e, job);
     } else if (!wanted(e, job)) {
@@ -221,13 +256,15 @@ static void follow_branch(struct encoder *e, const struct job *job, const uint8_
             put_ip(s, FUP); /* the address on the TIP.PGD tells this from an interrupt */
         put_ip(s, TIP_PGD);
         s->enabled = false;
-    } else if (kind >= LOG_INDIRECT) {
+    } else if (kind >= LOG_INDIRECT && e->filtered) {
         put_target(e, s, kind == LOG_RETURN);
+    } else if (kind >= LOG_INDIRECT) {
+        put_target_with_pointer(e, s, job, kind, pointer_of(entry, kind));
     }
 }
 
 /* Any entry, in any state. */
-static void follow(struct encoder *e, const struct job *job, const uint8_t *entry)
+static void follow(struct encoder *e, struct job *job, const uint8_t *entry)
 {
     struct state *s = &e->state;
     uint32_t word = get32(entry);
@@ -239,6 +276,8 @@ static void follow(struct encoder *e, const struct job *job, const uint8_t *entr
         follow_branch(e, job, entry);
     } else if (kind == LOG_RESUME) {
         s->running = true;
+        if (s->call == e->calls)
+            *s->call = base_at(pointer_of(entry, kind));
         advance_time(e, get64(entry + 4));
         enable(e, job);
     } else if (kind != LOG_BORN) {
@@ -262,6 +301,11 @@ static void follow(struct encoder *e, const struct job *job, const uint8_t *entr
         put_psb_if_due(e, job);
 }
 
+static ptrdiff_t room_for_calls(const struct encoder *e)
+{
+    return e->calls + e->capacity - 1 - e->state.call;
+}
+
 /* The hot loop: the usual branches of a thread that is all being traced, until a PSB is due. */
 static void follow_plainly(struct encoder *e, struct job *job)
 {
@@ -271,6 +315,8 @@ static void follow_plainly(struct encoder *e, struct job *job)
 
     if (out_end > job->packets_end - MOST_PER_ENTRY)
         out_end = job->packets_end - MOST_PER_ENTRY;
+    if (log_end - log > (room_for_calls(e) - 2) * NEAR_CALL_SIZE)
+        log_end = log + (room_for_calls(e) - 2) * NEAR_CALL_SIZE;
     while (log <= log_end && s.out < out_end) {
         uint32_t word = get32(log);
         unsigned kind = kind_of(word);
@@ -283,9 +329,10 @@ static void follow_plainly(struct encoder *e, struct job *job)
         } else if (kind == LOG_NEAR_CALL) {
             log += take_branch(e, &s, log, LOG_NEAR_CALL);
         } else {
-            log += take_branch(e, &s, log, kind);
+            take_branch(e, &s, log, kind);
             if (kind >= LOG_INDIRECT)
-                put_target(e, &s, kind == LOG_RETURN);
+                put_target_with_pointer(e, &s, job, kind, pointer_of(log, kind));
+            log += LONG_SIZE;
         }
         put_tnt_batch(&s);
     }
@@ -297,7 +344,9 @@ static void follow_plainly(struct encoder *e, struct job *job)
 ptrdiff_t encode_log(struct encoder *e, struct job *job)
 {
     e->state.out = job->packets;
-    while (job->log < job->log_end && job->packets_end - e->state.out >= 2 * MOST_PER_ENTRY) {
+    e->state.call = e->calls + e->depth;
+    while (job->log < job->log_end && job->packets_end - e->state.out >= 2 * MOST_PER_ENTRY &&
+           room_for_calls(e) >= SPARE_CALLS) {
         if (e->state.enabled && !e->filtered && job->log_end - job->log >= 2 * LONG_SIZE)
             follow_plainly(e, job);
         if (job->log == job->log_end || job->packets_end - e->state.out < MOST_PER_ENTRY)
@@ -315,6 +364,7 @@ ptrdiff_t encode_log(struct encoder *e, struct job *job)
     }
     while (e->state.out - job->packets >= LARGE_LOT && position(e, job) % 8)
         put(&e->state, PAD, 1);
+    e->depth = e->state.call - e->calls;
     e->written += e->state.out - job->packets;
     return e->state.out - job->packets;
 }

@@ -4,9 +4,11 @@
 #include <stddef.h>
 
 #include "log.h"
+#include "stacks.h"
 
 #define RETURN_DEPTH 64 /* the hardware's, and all that libipt keeps */
 #define PSB_PERIOD 4096
+#define SPARE_CALLS 256 /* for which a job needs room */
 
 struct range {
     uint64_t start, end;
@@ -22,6 +24,7 @@ struct state {
     unsigned tnt_count;
     unsigned return_top, return_count;
     uint8_t *out;
+    struct call *call; /* the newest in `calls` */
 };
 
 /* What lasts from one piece of a thread's log to the next. */
@@ -32,6 +35,8 @@ struct encoder {
     uint64_t written;  /* bytes of packets before this job's */
     uint64_t next_psb; /* counted the same way */
     uint64_t returns[RETURN_DEPTH];
+    size_t depth, capacity; /* of `calls`, between jobs */
+    struct call calls[];
 };
 
 struct job {
@@ -39,10 +44,11 @@ struct job {
     size_t range_count;
     const uint8_t *log, *log_end;
     uint8_t *packets, *packets_end;
+    struct pointers pointers;
 };
 
 /*
- * Encodes until the log ends or the room for packets does, and moves `log` on. Returns the size of
- * the packets, or -1 if this is no log.
+ * Encodes until the log ends or the room for packets or calls does, and moves `log` on. Returns the
+ * size of the packets, or -1 if this is no log.
  */
 ptrdiff_t encode_log(struct encoder *encoder, struct job *job);

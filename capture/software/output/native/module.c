@@ -4,6 +4,8 @@
 
 #include "encoder.h"
 
+#define MOST_CALLS (1 << 20) /* beyond which their slots are forgotten */
+
 static PyObject *new_encoder(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int timed, compress_returns, filtered;
@@ -21,6 +23,32 @@ static PyObject *new_encoder(PyObject *Py_UNUSED(module), PyObject *args)
     return PyByteArray_FromStringAndSize((const char *)&encoder, sizeof encoder);
 }
 
+/* The calls are at the end of the encoder, which grows with them. */
+static bool make_room_for_calls(PyObject *array)
+{
+    struct encoder *encoder = (struct encoder *)PyByteArray_AS_STRING(array);
+    size_t size = PyByteArray_GET_SIZE(array);
+
+    if (size < sizeof *encoder ||
+        size != sizeof *encoder + encoder->capacity * sizeof(struct call)) {
+        PyErr_SetString(PyExc_TypeError, "the encoder did not come from new_encoder");
+        return false;
+    }
+    if (encoder->depth > MOST_CALLS)
+        encoder->depth = 0;
+    if (encoder->capacity > encoder->depth + SPARE_CALLS)
+        return true;
+    size_t capacity = 2 * (encoder->depth + SPARE_CALLS);
+
+    if (PyByteArray_Resize(array, sizeof *encoder + capacity * sizeof(struct call)))
+        return false;
+    encoder = (struct encoder *)PyByteArray_AS_STRING(array);
+    if (!encoder->capacity)
+        encoder->calls[0] = base_at(0);
+    encoder->capacity = capacity;
+    return true;
+}
+
 static PyObject *run(struct encoder *encoder, struct job *job)
 {
     const uint8_t *log = job->log;
@@ -31,15 +59,19 @@ static PyObject *run(struct encoder *encoder, struct job *job)
     Py_END_ALLOW_THREADS
     if (size < 0)
         return PyErr_Format(PyExc_ValueError, "the program overwrote its log of branches");
-    return Py_BuildValue("nn", job->log - log, size);
+    if (job->pointers.failed)
+        return PyErr_NoMemory();
+    return Py_BuildValue("nnN", job->log - log, size,
+                         PyBytes_FromStringAndSize((char *)job->pointers.words,
+                                                   job->pointers.count * sizeof(uint64_t)));
 }
 
 static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    Py_buffer encoder, log, ranges, packets;
-    PyObject *result = NULL;
+    Py_buffer log, ranges, packets;
+    PyObject *encoder, *result = NULL;
 
-    if (!PyArg_ParseTuple(args, "w*y*y*w*", &encoder, &log, &ranges, &packets))
+    if (!PyArg_ParseTuple(args, "Yy*y*w*", &encoder, &log, &ranges, &packets))
         return NULL;
     struct job job = {
         .ranges = ranges.buf,
@@ -50,11 +82,9 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
         .packets_end = (uint8_t *)packets.buf + packets.len,
     };
 
-    if (encoder.len == sizeof(struct encoder))
-        result = run(encoder.buf, &job);
-    else
-        PyErr_SetString(PyExc_TypeError, "the encoder did not come from new_encoder");
-    PyBuffer_Release(&encoder);
+    if (make_room_for_calls(encoder))
+        result = run((struct encoder *)PyByteArray_AS_STRING(encoder), &job);
+    free(job.pointers.words);
     PyBuffer_Release(&log);
     PyBuffer_Release(&ranges);
     PyBuffer_Release(&packets);

@@ -5,7 +5,7 @@
 
 typedef struct {
     PyObject_HEAD
-    Py_buffer data, pointers;
+    Py_buffer data, pointers, spans;
     bool busy;
     Flow flow;
 } FlowObject;
@@ -18,30 +18,31 @@ static void flow_dealloc(FlowObject *self)
     Py_XDECREF(self->flow.space.graphs);
     PyBuffer_Release(&self->data);
     PyBuffer_Release(&self->pointers);
+    PyBuffer_Release(&self->spans);
     Py_TYPE(self)->tp_free(self);
 }
 
 static PyObject *flow_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
     static char *names[] = {"data",  "host", "mode",    "limit",    "errata", "has_branches",
-                            "clock", "time", "returns", "pointers", "origin", NULL};
+                            "clock", "time", "returns", "pointers", "spans",  NULL};
     FlowObject *self = (FlowObject *)type->tp_alloc(type, 0);
     PyObject *host, *returns;
     ClockSettings clock;
     unsigned mode, errata;
-    unsigned long long origin = 0;
     int has_branches;
 
     if (!self)
         return NULL;
     Flow *flow = &self->flow;
-    if (PyArg_ParseTupleAndKeywords(arguments, keywords, "y*OIKIp(KIIII)KO!|y*K", names,
+    if (PyArg_ParseTupleAndKeywords(arguments, keywords, "y*OIKIp(KIIII)KO!|y*y*", names,
                                     &self->data, &host, &mode, &flow->limit, &errata, &has_branches,
                                     &clock.reference, &clock.mtc_shift, &clock.crystal_numerator,
                                     &clock.crystal_denominator, &clock.nominal_ratio, &flow->time,
-                                    &PyTuple_Type, &returns, &self->pointers, &origin)) {
+                                    &PyTuple_Type, &returns, &self->pointers, &self->spans)) {
         if (self->pointers.buf && (uintptr_t)self->pointers.buf % sizeof(uint64_t) == 0)
-            pointers_init(&flow->pointers, self->pointers.buf, self->pointers.len, origin);
+            pointers_init(&flow->pointers, self->pointers.buf, self->pointers.len, self->spans.buf,
+                          self->spans.len);
         clock.mtc_shift %= 16;
         event_reader_init(&flow->events, self->data.buf, self->data.len, errata);
         flow->events.clock = (Clock){.settings = clock, .now = flow->time};

@@ -7,9 +7,15 @@
 #define POINTER_HEAD (1ull << 63)
 #define SLOT_CHECK_MASK 0x7fffffff
 
+/* Bytes of a stream's file that are part of a piece. */
+typedef struct {
+    uint64_t offset, size;
+} Extent;
+
 typedef struct {
     const uint64_t *at, *end;
-    uint64_t origin; /* the piece's offset in its stream */
+    const Extent *extent, *last; /* those that the piece has yet to pass */
+    uint64_t passed;             /* the bytes before them */
 } Pointers;
 
 static inline const uint64_t *next_head(const uint64_t *at, const uint64_t *end)
@@ -19,24 +25,32 @@ static inline const uint64_t *next_head(const uint64_t *at, const uint64_t *end)
     return at;
 }
 
-static inline void pointers_init(Pointers *pointers, const void *data, size_t size, uint64_t origin)
+static inline void pointers_init(Pointers *pointers, const void *data, size_t size,
+                                 const Extent *extents, size_t extents_size)
 {
+    if (extents_size < sizeof(Extent))
+        return;
     const uint64_t *low = data, *end = low + size / sizeof *low, *high = end;
 
     while (low < high) {
         const uint64_t *middle = low + (high - low) / 2, *head = next_head(middle, high);
-        if (head < high && (*head ^ POINTER_HEAD) < origin)
+        if (head < high && (*head ^ POINTER_HEAD) < extents->offset)
             low = head + 1;
         else
             high = middle;
     }
-    *pointers = (Pointers){next_head(low, end), end, origin};
+    *pointers = (Pointers){next_head(low, end), end, extents,
+                           extents + extents_size / sizeof(Extent) - 1, 0};
 }
 
 /* The head for the TIP at `offset` in the piece, or NULL. Offsets must not fall. */
 static inline const uint64_t *pointers_find(Pointers *pointers, uint64_t offset)
 {
-    offset += pointers->origin;
+    if (pointers->at == pointers->end)
+        return NULL;
+    while (pointers->extent < pointers->last && offset - pointers->passed >= pointers->extent->size)
+        pointers->passed += pointers->extent++->size;
+    offset += pointers->extent->offset - pointers->passed;
     while (pointers->end - pointers->at > 1 && (*pointers->at ^ POINTER_HEAD) <= offset) {
         const uint64_t *head = pointers->at;
         pointers->at = next_head(head + 1, pointers->end);

@@ -15,10 +15,6 @@ _FORMATS = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
 _LONGEST_NUMBER = 10
 
 
-def _unpack(form: str, elf: Elf, offset: int) -> tuple[int, ...]:
-    return struct.unpack(form, elf.data[offset : offset + struct.calcsize(form)])
-
-
 class _Reader:
     def __init__(self, elf: Elf, address: int) -> None:
         self.address = address
@@ -27,9 +23,9 @@ class _Reader:
         self._distance = next((header.offset - header.vaddr for header in loaded), len(elf.data))
 
     def fixed(self, form: str) -> int:
-        (value,) = _unpack(form, self._elf, self.address + self._distance)
-        self.address += struct.calcsize(form)
-        return value
+        offset, size = self.address + self._distance, struct.calcsize(form)
+        self.address += size
+        return int(struct.unpack(form, self._elf.data[offset : offset + size])[0])
 
     def number(self) -> int:
         """LEB128. The sign is never needed."""
@@ -49,7 +45,6 @@ class _Reader:
         return value + place if value and encoding & 0x70 == _PC_RELATIVE else value
 
 
-@lru_cache(maxsize=4096)
 def landing_pad(elf: Elf, address: int) -> int | None:
     """For the call instruction that holds this link-time address."""
     try:
@@ -60,18 +55,31 @@ def landing_pad(elf: Elf, address: int) -> int | None:
 
 
 def _frame_description(elf: Elf, address: int) -> int | None:
+    """The FDE that starts last before `address`."""
+    descriptions = _descriptions(elf)
+    after = bisect_right(descriptions, address, key=lambda description: description[0])
+    return descriptions[after - 1][1] if after else None
+
+
+@lru_cache(maxsize=8)
+def _descriptions(elf: Elf) -> list[tuple[int, int]]:
+    """The start of each function, and the address of its FDE. A static program has no index."""
     for header in elf.program_headers:
-        if header.type != PT_GNU_EH_FRAME:
-            continue
-        if elf.data[header.offset : header.offset + 4] == EH_FRAME_HEADER:
-            (count,) = _unpack("<I", elf, header.offset + 8)
-
-            def row(index: int, at: int = header.offset + 12) -> tuple[int, ...]:
-                return _unpack("<ii", elf, at + 8 * index)
-
-            after = bisect_right(range(count), address - header.vaddr, key=lambda i: row(i)[0])
-            return header.vaddr + row(after - 1)[1] if after else None
-    return None
+        if header.type == PT_GNU_EH_FRAME:
+            index = elf.data[header.offset : header.offset + header.filesz]
+            if index.startswith(EH_FRAME_HEADER):
+                rows = struct.iter_unpack("<ii", index[12 : 12 + (len(index) - 12) // 8 * 8])
+                return [(header.vaddr + start, header.vaddr + entry) for start, entry in rows]
+    found, encodings = [], dict[int, int]()
+    section = elf.section(".eh_frame")
+    at, end = (section.addr, section.addr + section.size) if section else (0, 0)
+    while at < end and (length := (entry := _Reader(elf, at)).fixed("<I")):
+        if distance := entry.fixed("<I"):
+            found.append((entry.encoded(encodings[at + 4 - distance]), at))
+        else:
+            encodings[at] = _encodings(_Reader(elf, at)).get("R", 0)
+        at += 4 + length
+    return sorted(found)
 
 
 def _encodings(common: _Reader) -> dict[str, int]:

@@ -22,9 +22,15 @@ class _Host:
 
     def __init__(self, context: SessionContext) -> None:
         self._context = context
-        self.pid = self.tid = self.tsc = 0
+        self.pid = self.tid = self.execs = self.tsc = 0
+        self._landings: dict[tuple[int, ...], bool] = {}
 
     def lands_at(self, return_address: int, address: int, /) -> bool:
+        if (key := (self.pid, self.execs, return_address, address)) not in self._landings:
+            self._landings[key] = self._lands_at(return_address, address)
+        return self._landings[key]
+
+    def _lands_at(self, return_address: int, address: int) -> bool:
         from ptcap.decode.stacks.landing_pads import landing_pad
 
         context = self._context
@@ -58,7 +64,7 @@ class ThreadStack:
     ) -> None:
         self._context = context
         self._host = _Host(context)
-        has_pointers = context.has_pointers(first.piece.stream)
+        has_pointers = context.pointer_file(first.piece.stream) is not None
         self.engine = native.Stack(self._host, MAX_DEPTH, has_pointers, tally, spans, parking)
         self.pid = first.pid
         self._space = first.pid, first.execs
@@ -86,7 +92,7 @@ class ThreadStack:
             self.engine.clear()
             self._runs.clear()
         self._space, self._runs[piece.stream], self.pid = space, piece.run, part.pid
-        host.pid, host.tid, host.tsc = part.pid, part.tid, part.tsc
+        host.pid, host.tid, host.execs, host.tsc = part.pid, part.tid, part.execs, part.tsc
         return is_fresh
 
     def follow(self, part: Slice, until: int = ENDLESS) -> None:

@@ -30,7 +30,11 @@ void arrive_in(Stack *stack, const Record *transfer)
         if (stack->spans)
             spans_add_caller(stack->spans, transfer->function);
     }
+    /* What a guessed stack returns to is a guess too. */
+    unsigned guessed =
+        is_empty(stack) && stack->has_switched ? stack->frames[1].flags & FRAME_GUESSED : 0;
     push(stack, frame_for(transfer, FRAME_ASSUMED, 0), false);
+    top(stack)->flags |= guessed;
 }
 
 void return_from_call(Stack *stack, const Record *transfer)
