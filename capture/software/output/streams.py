@@ -56,7 +56,11 @@ class Streams:
     """Encodes logs into chunks, for `write`."""
 
     def __init__(
-        self, write: Callable[[Chunk], None], pointers: PointerFiles, settings: tuple[bool, bool, bool], last: int | None
+        self,
+        write: Callable[[Chunk], None],
+        pointers: PointerFiles,
+        settings: tuple[bool, bool, bool],
+        last: int | None,
     ) -> None:
         """`settings` are the arguments of `new_encoder`, and `last` the size of each ring."""
         self._write = write

@@ -13,8 +13,9 @@
 #include <stdint.h>
 
 #define POINTER_HEAD (1ull << 63)
-#define LARGEST_FRAME 0xffff /* in which a jump is thought to stay, unless the frame never returns */
-#define BASE_FRAME 4096      /* the same, where the call is not known */
+#define LARGEST_FRAME \
+    0xffff              /* in which a jump is thought to stay, unless the frame never returns */
+#define BASE_FRAME 4096 /* the same, where the call is not known */
 
 struct call {
     uint64_t slot; /* the low bits of its return address and of where that lies, as in the file */

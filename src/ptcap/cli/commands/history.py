@@ -106,9 +106,7 @@ def _thread_lines(thread: ThreadHistory, most_frames: int, instructions: bool) -
     lines.append("  stack, innermost first")
     lines += _stack_lines(thread.stack, most_frames)
     if guessed := [depth for depth, frame in enumerate(thread.stack) if frame.is_guess]:
-        lines.append(
-            f"    (a guess, up to #{guessed[-1]}: a stack was switched or unwound there)"
-        )
+        lines.append(f"    (a guess, up to #{guessed[-1]}: a stack was switched or unwound there)")
     elif not thread.is_stack_whole:
         lines.append("    (outer frames may be missing: not all that the thread ran was decoded)")
 
