@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -56,6 +56,10 @@ class Recording(Protocol):
     def done(self) -> bool:
         """Whether the recording has ended by itself, as after a trigger."""
 
+    @property
+    def processes(self) -> Collection[int]:
+        """Those that it has followed and that may still live. Asked only near the end."""
+
     def service(self) -> float:
         """Do what is pending, and return the most seconds that may pass until the next call.
 
@@ -76,6 +80,7 @@ class Recording(Protocol):
         """Take the last snapshot, complete perf.data, and let go of everything.
 
         Called exactly once, also after an exception. A target that still lives runs on untraced.
+        If this raises, a command is killed, and the supervisor exits once it has saved the rest.
         """
 
 

@@ -34,6 +34,7 @@ class RecordingOptions(TypedDict, total=False):
     buffer_size: int | str | None
     max_size: int | str | None
     duration: float | str | None
+    wait_all: bool
     last: int | str | None
     trigger: int | str | None
     filter: str | Sequence[str] | None
@@ -61,6 +62,7 @@ class Options(NamedTuple):
     buffer_size: int | None = None
     max_size: int | None = None
     duration: float | None = None
+    wait_all: bool = False
     last: int | None = None
     trigger: str | None = None
     filter: tuple[str, ...] = ()
@@ -90,6 +92,7 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
         buffer_size=_size("--buffer-size", given.get("buffer_size")),
         max_size=_size("--max-size", given.get("max_size")),
         duration=None if duration is None else parse_time(duration),
+        wait_all=given.get("wait_all", False),
         last=last or (None if trigger is None else DEFAULT_TRIGGER_WINDOW),
         trigger=hex(trigger) if isinstance(trigger, int) else trigger,
         filter=(filters,) if isinstance(filters, str) else tuple(filters),
@@ -101,6 +104,8 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
     )
     if options.duration == 0:
         raise UsageError("--duration 0 would record nothing", remedy="give a time such as 250ms")
+    if options.wait_all and mode == "region":
+        raise UsageError("a region follows no child, so it takes no --wait-all")
     if options.last and options.sample:
         raise UsageError(
             "--sample cannot be combined with --last or --trigger", remedy="choose one of them"

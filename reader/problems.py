@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 # The kinds that mean trace or side-band data was lost.
-LOSSES = frozenset({"truncated", "partial", "gap", "lost-records", "unfinished", "size-limit"})
+LOSSES = frozenset(
+    {"truncated", "partial", "gap", "lost-records", "unfinished", "size-limit"}
+    | {"left-running", "filter-gap"}
+)
 FREE_SPACE = "free some space, or choose another place with --output"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 import socket
 import sys
 import threading
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ptcap.capture.caller.fork import ForkedSupervisor
-from ptcap.capture.supervisor.channel import Channel, Control, Record
+from ptcap.capture.supervisor.channel import Channel, Control, Leaving, Live, Record, Saved
 from ptcap.errors import PtcapError, RecordingError
 
 # The supervisor finds ptcap wherever the caller did, but is not misled by the caller's scripts.
@@ -58,6 +59,7 @@ class Client:
             self._process = start(theirs.fileno())
         self.pid = self._process.pid
         self.last_error: PtcapError | None = None  # after which the supervisor is ready for more
+        self._folder: str | None = None  # of the recording under way
         self._channel = Channel(ours)
         self._sending = threading.Lock()
         self._owner = os.getpid()
@@ -80,16 +82,37 @@ class Client:
     def receive(self) -> object:
         """The supervisor's next message. An error of its own is raised here."""
         message, _ = self._channel.receive()
+        if isinstance(message, Leaving):
+            message, _ = self._channel.receive()
+            self.close()
         if message is None:
             self.close()
-            raise RecordingError(
-                f"ptcap's supervisor process ended with status {self._process.returncode}",
-                remedy="if it was killed, check the kernel's log for a lack of memory",
-            )
+            raise self._explain_end()
+        if isinstance(message, Live):
+            self._folder = message.folder
+        elif isinstance(message, Saved | PtcapError):
+            self._folder = None
         if isinstance(message, PtcapError):
             self.last_error = message
             raise message
         return message
+
+    def hurry(self) -> None:
+        """From now on, have the supervisor give up the recording rather than stay blocked."""
+        self._process.send_signal(signal.SIGURG)
+
+    def _explain_end(self) -> RecordingError:
+        from pathlib import Path
+
+        from ptcap.reader.session.unfinished import how_to_recover, rescue
+
+        remedy = "if it was killed, check the kernel's log for a lack of memory"
+        if kept := self._folder and rescue(Path(self._folder)):
+            remedy = f"{how_to_recover(kept)}; {remedy}"
+        status = self._process.returncode
+        return RecordingError(
+            f"ptcap's supervisor process ended with status {status}", remedy=remedy
+        )
 
     def close(self) -> None:
         """Have the supervisor finish what it is recording, and wait for it to exit."""

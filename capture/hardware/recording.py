@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ptcap.capture.backend import Findings, Job
 from ptcap.capture.hardware import shortfalls
@@ -38,6 +38,7 @@ class HardwareRecording:
         self._job, self._plan = job, plan
         self._facts = shortfalls.Facts()
         self._considered: set[int] = set()  # for a stop at their exit
+        self._processes: set[int] = set()
         self._finished = False
         target = job.target
         if plan.trigger and target.mode == "run" and not target.seized:
@@ -67,6 +68,12 @@ class HardwareRecording:
     def done(self) -> bool:
         all_escaped = bool(self._facts.escaped) and not self._watcher.descriptors
         return self._finished or self._writer.failure is not None or all_escaped
+
+    @property
+    def processes(self) -> Collection[int]:
+        if not self._finished:
+            self._take_news()
+        return self._processes
 
     def service(self) -> float:
         if self._stops.service():  # first, as other threads are overwriting the ring meanwhile
@@ -110,8 +117,10 @@ class HardwareRecording:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._watcher.close)
             cleanup.callback(self._stops.release)
-            self._stops.hold()
-            self._writer.finish()
+            try:
+                self._stops.hold()
+            finally:
+                self._writer.finish()
             self._take_news()
             self._facts.has_clock = self._watcher.has_clock
             self._generated.finish()
@@ -150,12 +159,17 @@ class HardwareRecording:
     def _take_news(self) -> None:
         for news in self._watcher.news():
             match news:
-                case Mapped(_, pid, area):
+                case Mapped(_, pid, _, area):
+                    self._processes.add(pid)  # in case the news of its start was lost
                     self._mapped(pid, area)
-                case Started():
+                case Started(_, pid):
                     self._facts.started += 1
+                    if self._job.target.mode != "region":
+                        self._processes.add(pid)
                 case Ended(_, pid, tid) if procfs.is_running(tid):
                     self._facts.escaped.add(pid)
+                case Ended(_, pid) if not procfs.is_alive(pid):
+                    self._processes.discard(pid)
                 case Execed(_, pid):
                     self._facts.escaped.discard(pid)  # a thread that execs takes the first one's id
                     self._generated.forget(pid)

@@ -37,7 +37,10 @@ class Record(NamedTuple):
 
 
 class Control(NamedTuple):
-    """Steers the recording: `snapshot`, `pause`, `resume`, `stop`, or `signal` with a number."""
+    """Steers the recording: `snapshot`, `pause`, `resume`, `stop`, or `signal` with a number.
+
+    After `stop-waiting`, it ends with the target, whatever `wait_all` says.
+    """
 
     action: str
     number: int = 0
@@ -55,6 +58,17 @@ class Live(NamedTuple):
     pid: int
     backend: str
     size: int
+    folder: str  # where it is being written
+
+
+class Rescued(NamedTuple):
+    """An earlier recording was found cut off, and is now in this folder."""
+
+    folder: str
+
+
+class Leaving(NamedTuple):
+    """The next message is the supervisor's last: after a failure, it trusts itself no more."""
 
 
 class Progress(NamedTuple):

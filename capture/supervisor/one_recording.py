@@ -7,26 +7,29 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ptcap.capture.backend import Backend, Findings, Job, Recording
 from ptcap.capture.host import explain_ptrace_denial
+from ptcap.capture.supervisor import descendants, failures
 from ptcap.capture.supervisor.channel import Channel, Control, Live, Plan, Progress, Record, Saved
 from ptcap.capture.supervisor.wakeup import Wakeup
 from ptcap.capture.target import procfs
 from ptcap.capture.target.open_files import OpenFiles
 from ptcap.capture.target.process import Target
-from ptcap.errors import NoTraceError, PtcapError, SessionError
+from ptcap.errors import NoTraceError, PtcapError, RecordingError, SessionError
 from ptcap.reader.build.from_capture import build_session
 from ptcap.reader.build.origin import Origin
 from ptcap.reader.model import Mapping
 from ptcap.reader.problems import Problem
+from ptcap.reader.session import unfinished
 from ptcap.reader.session.staging import Staging
 from ptcap.units import format_size
 
 DEFAULT_MAX_SIZE = 8 << 30  # or a third of the free space, as a session holds its trace twice
 _TICK = 0.1  # seconds between looks at the size, and reports of progress
+_LAST_WORDS = 0.05  # seconds for which descendants are recorded after the target has ended
 
 
 class Supervision:
@@ -40,6 +43,8 @@ class Supervision:
     ) -> None:
         self._request, self._channel, self._wakeup = request, channel, wakeup
         self._backend_name, self._backend_reason = backend_name, backend_reason
+        self.has_failed = False  # so that this process is not fit for another recording
+        self._waits_for_all = request.options.wait_all
         self._files = OpenFiles()
         self._problems: list[Problem] = []
         self._options = request.options
@@ -62,6 +67,7 @@ class Supervision:
             if not request.command:
                 self._target = Target.find(request.mode, request.tid)
             staging = self._stage()
+            self._folder = staging.path
             cleanup.callback(staging.discard)
             if request.command:
                 self._target = Target.launch(request.command, self._options.cpu)
@@ -77,13 +83,22 @@ class Supervision:
                 return Plan(backend.describe(job))
             if request.verbose:
                 self._channel.send(Plan(backend.describe(job)))
+            lock = unfinished.claim(staging.path, self._backend_name, target.argv, target.pid)
+            cleanup.callback(os.close, lock)
             store = image_store(staging) if image_store else None
-            mappings = self._note_mappings()
-            found = self._record(backend, job)
-            path = self._save(staging, self._origin(found, mappings, store))
+            mappings, limit = self._note_mappings(), self._size_limit()
+            self._recording = recording = backend.start(job)
+            try:
+                found = self._record(recording, limit)
+                path = self._save(staging, self._origin(found, mappings, store))
+            except PtcapError:
+                raise
+            except Exception as error:
+                raise self._keep_what_there_is(error) from None
             if self._abandoned and staging.output is None:
                 return Saved(str(path), final=True)  # nobody would delete it
             cleanup.pop_all()
+        os.close(lock)
         self._files.close()
         self._outlast(path)
         return Saved(str(path), True, target.returncode, self._timed_out)
@@ -115,33 +130,72 @@ class Supervision:
                 first.setdefault(name, Mapping(target.pid, target.pid, *where, name))
         return list(first.values()) if self._backend_name == "perf" else []
 
-    def _record(self, backend: Backend, job: Job) -> Findings:
-        space = os.statvfs(job.directory)
-        limit = self._options.max_size or min(
-            DEFAULT_MAX_SIZE, space.f_bavail * space.f_frsize // 3
-        )
-        recording = self._recording = backend.start(job)
+    def _size_limit(self) -> int:
+        space = os.statvfs(self._folder)
+        return self._options.max_size or min(DEFAULT_MAX_SIZE, space.f_bavail * space.f_frsize // 3)
+
+    def _record(self, recording: Recording, limit: int) -> Findings:
+        """A failure ends the recording, and becomes one of its problems."""
+        others: list[int] = []
         try:
             self._say_live()
             if self._request.timeout is not None:
                 self._timeout_at = time.monotonic() + self._request.timeout
             self._follow(recording, limit)
-        finally:
-            self._recording = None
+        except Exception as error:
+            if self._request.mode == "region" and isinstance(error, PtcapError):
+                self._finish(recording)
+                raise  # it answers a `resume` that was refused
+            self._note_failure(error)
+        with self._noting_failure():
+            others = descendants.living(recording, self._target.pid)
+            if others and self._target.ended:
+                self._problems.append(descendants.left_running(others, self._options.wait_all))
+        found = self._finish(recording)
+        with self._noting_failure():
+            self._target.unpin(others)
+        return found
+
+    def _finish(self, recording: Recording) -> Findings:
+        self._recording = None
+        try:
             found = recording.finish()
             self._size = recording.size
-        self._target.unpin()
+        except Exception as error:
+            self._note_failure(error)
+            self._target.kill()  # it may be neither traced nor free
+            self._stopped = True
+            return Findings()
         return found
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._note_failure(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        self.has_failed = True
+        self._wakeup.hurry()  # what is left of the backend may wait for ever
+        if (problem := failures.as_problem(error)) not in self._problems:
+            self._problems.append(problem)
 
     def _follow(self, recording: Recording, limit: int) -> None:
         last = reported = time.monotonic()
+        ended_at = math.inf
         while not self._stopped:
             patience = recording.service()
             now = time.monotonic()
             self._time_left -= 0 if self._paused else now - last
             last = now
-            if self._target.ended or recording.done or self._time_left <= 0:
+            if recording.done or self._time_left <= 0:
                 return
+            if self._target.ended:
+                ended_at, patience = min(ended_at, now), min(patience, _LAST_WORDS / 4)
+                is_late = now - ended_at > _LAST_WORDS and not self._waits_for_all
+                if is_late or not descendants.living(recording, self._target.pid):
+                    return
             if recording.size >= limit:
                 message = f"the recording reached {format_size(limit)}, and ended there"
                 remedy = "raise --max-size, or record less with --last or --filter"
@@ -157,7 +211,7 @@ class Supervision:
     def _listen(self, seconds: float, *descriptors: int) -> None:
         """Sleep, and do whatever the caller asks meanwhile."""
         if (left := self._timeout_at - time.monotonic()) <= 0:
-            self._timeout_at, self._timed_out = math.inf, True
+            self._timeout_at, self._timed_out, self._waits_for_all = math.inf, True, False
             self._target.send_signal(signal.SIGKILL)
         caller = [] if self._abandoned else [self._channel.fileno()]
         ready = self._wakeup.wait([*caller, *descriptors], min(seconds, left))
@@ -173,6 +227,8 @@ class Supervision:
                 recording.snapshot()
             case Control("stop"):
                 self._stopped = True
+            case Control("stop-waiting"):
+                self._waits_for_all = False
             case Control("pause"):
                 if recording:
                     recording.pause()
@@ -186,7 +242,7 @@ class Supervision:
                 self._paused = False
                 self._say_live()
             case None:
-                self._abandoned = True
+                self._abandoned, self._waits_for_all = True, False
                 if target.mode == "run":
                     target.send_signal(signal.SIGKILL)
                 else:
@@ -194,14 +250,14 @@ class Supervision:
 
     def _say_live(self) -> None:
         size = self._recording.size if self._recording else self._size
-        self._channel.send(Live(self._target.pid, self._backend_name, size))
+        self._channel.send(Live(self._target.pid, self._backend_name, size, str(self._folder)))
 
     def _origin(self, found: Findings, mappings: list[Mapping], store: Path | None) -> Origin:
         target = self._target
         target.poll()
         no_trace = found.no_trace
-        if full := next((p for p in self._problems if p.kind == "size-limit"), None):
-            no_trace = NoTraceError(f"{full.message}, before any trace came", remedy=full.remedy)
+        if end := next((p for p in self._problems if p.kind != "left-running"), None):
+            no_trace = NoTraceError(f"{end.message}, before any trace came", remedy=end.remedy)
         return Origin(
             backend=self._backend_name,
             backend_reason=self._backend_reason,
@@ -228,11 +284,22 @@ class Supervision:
 
     def _save(self, staging: Staging, origin: Origin) -> Path:
         try:
-            build_session(staging.path, origin)
-            return staging.commit()
+            with self._wakeup.patient():
+                build_session(staging.path, origin)
+                (staging.path / unfinished.NOTE).unlink(missing_ok=True)
+                return staging.commit()
         except PtcapError:
             self._wait_for_target()  # a failure of ours is no reason to cut its work short
             raise
+
+    def _keep_what_there_is(self, error: Exception) -> RecordingError:
+        """No session could be made, but a fresh process may yet make one."""
+        cause, self.has_failed = failures.explain(error), True
+        kept = unfinished.rescue(self._folder)
+        if not self._recording:  # then the target is free
+            self._wait_for_target()
+        remedies = filter(None, [unfinished.how_to_recover(kept) if kept else None, cause.remedy])
+        return RecordingError(cause.problem, remedy="; ".join(remedies) or None)
 
     def _outlast(self, path: Path) -> None:
         """The session is whole, but its target may still have some way to go."""

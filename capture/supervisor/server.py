@@ -11,16 +11,17 @@ import gc
 import os
 import resource
 import socket
-import traceback
 from pathlib import Path
 
 from ptcap.capture.backend import Backend, load_backend
 from ptcap.capture.host import choose_backend, machine
-from ptcap.capture.supervisor.channel import Channel, Record
+from ptcap.capture.supervisor import failures
+from ptcap.capture.supervisor.channel import Channel, Leaving, Record, Rescued
 from ptcap.capture.supervisor.one_recording import Supervision
 from ptcap.capture.supervisor.wakeup import Wakeup
-from ptcap.errors import PtcapError, RecordingError, name_flags
+from ptcap.errors import PtcapError, name_flags
 from ptcap.reader.session.staging import Staging, hidden_beside, remove
+from ptcap.reader.session.unfinished import clear_stale
 
 
 def main(descriptor: int) -> None:
@@ -30,6 +31,7 @@ def main(descriptor: int) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    failures.keep_reserve()
     if not machine.has_pmu():
         load_backend("software")  # while the caller is still putting its request together
     supervisor = _Supervisor(Channel(socket.socket(fileno=descriptor)))
@@ -43,13 +45,15 @@ def main(descriptor: int) -> None:
 class _Supervisor:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._wakeup = Wakeup()
+        self._wakeup = Wakeup(channel.fileno())
         self._backends: dict[tuple[str, str | None], tuple[Backend, str, str | None]] = {}
+        self._cleared: set[Path] = set()  # of stale folders
+        self._has_failed = False
         self._image_stores: dict[int, Path] = {}  # by device, since images are hard-linked
 
     def serve(self) -> None:
         served = 0
-        while not self._wakeup.abandoned:
+        while not self._wakeup.abandoned and not self._has_failed:
             if self._channel.fileno() not in self._wakeup.wait([self._channel.fileno()], 1):
                 continue
             request, descriptors = self._channel.receive()
@@ -64,7 +68,10 @@ class _Supervisor:
             if command := request.command:
                 ours = dict(zip(command.descriptors, descriptors, strict=True))
                 request = request._replace(command=command._replace(descriptors=ours))
-            self._channel.send(self._answer(request, descriptors))
+            answer = self._answer(request, descriptors)
+            if self._has_failed:  # as we exit, the kernel lets go of whatever we still trace
+                self._channel.send(Leaving())
+            self._channel.send(answer)
             served += 1
 
     def close(self) -> None:
@@ -74,18 +81,9 @@ class _Supervisor:
     def _answer(self, request: Record, descriptors: list[int]) -> object:
         try:
             return self._record(request, descriptors)
-        except PtcapError as error:
-            return error
-        except OSError as error:
-            return RecordingError(f"cannot record: {error}")
         except Exception as error:
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            failure = RecordingError(
-                f"ptcap failed at {Path(where.filename).name}:{where.lineno}: {error!r}",
-                remedy="this is a fault in ptcap, so please report it",
-            )
-            failure.add_note("".join(traceback.format_exception(error)))
-            return failure
+            self._has_failed |= not isinstance(error, PtcapError)
+            return failures.explain(error)
         finally:
             while descriptors:
                 os.close(descriptors.pop())
@@ -94,9 +92,20 @@ class _Supervisor:
         backend, name, reason = self._backend(request)
         backend.check(request.options, request.mode)
         supervision = Supervision(request, self._channel, self._wakeup, name, reason)
-        return supervision.run(
-            backend, descriptors, self._image_store if request.repeated else None
-        )
+        self._clear_stale(request)
+        try:
+            return supervision.run(
+                backend, descriptors, self._image_store if request.repeated else None
+            )
+        finally:
+            self._has_failed = supervision.has_failed
+
+    def _clear_stale(self, request: Record) -> None:
+        place = Path(request.output).parent if request.output else request.directory
+        if place and not request.dry_run and Path(place) not in self._cleared:
+            self._cleared.add(Path(place))
+            for folder in clear_stale(Path(place)):
+                self._channel.send(Rescued(str(folder)))
 
     def _backend(self, request: Record) -> tuple[Backend, str, str | None]:
         options = request.options

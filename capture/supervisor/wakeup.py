@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import select
 import signal
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+PATIENCE = 5  # seconds that the supervisor may spend between two waits, once it is in a hurry
+
+
+class StuckError(Exception):
+    """Raised in the main thread, wherever it is, when that has run out of patience."""
 
 
 class Wakeup:
@@ -16,13 +23,22 @@ class Wakeup:
 
     SIGCHLD stays blocked, and is read from a signalfd, as a tracer gets one for each stop of its
     tracee. The others get handlers, which a child's exec puts back to their defaults.
+
+    SIGTERM, SIGURG from the caller, the caller's hanging up or a failure puts it in a hurry.
+    Nothing that blocks can then keep it from ending the recording.
     """
 
-    def __init__(self) -> None:
-        self._terminated = False
+    def __init__(self, channel: int) -> None:
+        self._terminated = self._is_hurried = self._is_patient = False
+        self._channel = channel
         self._caller = os.getppid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, self._terminate)
+        signal.signal(signal.SIGURG, self.hurry)
+        signal.signal(signal.SIGALRM, self._give_up)
+        signal.signal(signal.SIGIO, self._check_channel)
+        fcntl.fcntl(channel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(channel, fcntl.F_SETFL, fcntl.fcntl(channel, fcntl.F_GETFL) | os.O_ASYNC)
         for name in ("SIGINT", "SIGHUP", "SIGQUIT", "SIGTSTP", "SIGUSR1", "SIGUSR2"):
             signal.signal(signal.Signals[name], lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGCHLD})
@@ -36,6 +52,7 @@ class Wakeup:
 
     def wait(self, descriptors: Iterable[int], seconds: float) -> set[int]:
         """Those of `descriptors` that are ready."""
+        self._wind_up()
         poll = select.poll()
         for descriptor in (self._children, *descriptors):
             poll.register(descriptor, select.POLLIN)
@@ -45,5 +62,35 @@ class Wakeup:
                 os.read(self._children, 4096)
         return ready
 
+    @contextlib.contextmanager
+    def patient(self) -> Iterator[None]:
+        """For long work that keeps no target waiting."""
+        self._is_patient = True
+        try:
+            yield
+        finally:
+            self._is_patient = False
+            self._wind_up()
+
     def _terminate(self, *_: object) -> None:
         self._terminated = True
+        self.hurry()
+
+    def _check_channel(self, *_: object) -> None:
+        poll = select.poll()
+        poll.register(self._channel, select.POLLRDHUP)
+        if poll.poll(0):
+            self.hurry()
+
+    def hurry(self, *_: object) -> None:
+        if not self._is_hurried:
+            self._is_hurried = True
+            self._wind_up()
+
+    def _wind_up(self) -> None:
+        if self._is_hurried:
+            signal.setitimer(signal.ITIMER_REAL, PATIENCE, PATIENCE)
+
+    def _give_up(self, *_: object) -> None:
+        if self._is_hurried and not self._is_patient:
+            raise StuckError(f"it did not answer for {PATIENCE} s")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
+from collections.abc import Iterable
 
 from ptcap.capture.options import Cpus, Mode
 from ptcap.capture.target import procfs, ptrace
@@ -80,7 +82,7 @@ class Target:
             cpus = (self._idle_cpu(allowed),)
         self._pinned_to = set(cpus)
         try:
-            for tid in [self.tid] if self.mode == "run" else self._family():
+            for tid in [self.tid] if self.mode == "run" else _family([self.pid]):
                 with contextlib.suppress(ProcessLookupError):
                     self._affinities[tid] = os.sched_getaffinity(tid)
             for tid in self.threads():
@@ -101,13 +103,15 @@ class Target:
             )
         self.cpus = list(cpus)
 
-    def unpin(self) -> None:
+    def unpin(self, others: Iterable[int] = ()) -> None:
         """Give the threads their affinity back, and those born since the first thread's.
 
-        One that the program has moved elsewhere meanwhile stays there.
+        One that the program has moved elsewhere meanwhile stays there. `others` are processes
+        that descend from the target, though their parents may be gone.
         """
         before, self._affinities = self._affinities, {}
-        for tid in self._family() if self.tid in before and not self.ended else ():
+        pids = [*others, *([] if self.ended else [self.pid])]
+        for tid in _family(pids) if self.tid in before and pids else ():
             with contextlib.suppress(OSError):
                 if os.sched_getaffinity(tid) <= self._pinned_to:
                     os.sched_setaffinity(tid, before.get(tid, before[self.tid]))
@@ -152,13 +156,22 @@ class Target:
             self._launch.close()
             self.send_signal(signal.SIGKILL)
             while not self.ended:
-                # Its traced threads must be reaped before it can be.
-                pid, status = os.waitpid(-1, ptrace.WALL)
-                if os.WIFSTOPPED(status):
-                    with contextlib.suppress(ProcessLookupError):
-                        ptrace.detach(pid)
-                elif pid == self.pid:
-                    self.reaped(status)
+                self._reap_killed()
+
+    def _reap_killed(self) -> None:
+        """Its traced threads must be reaped before it can be, and may have stopped to exit."""
+        try:
+            tids = procfs.threads(self.pid)
+            pid, status = os.waitpid(-1, ptrace.WALL | os.WNOHANG)
+        except OSError:  # a tracer took its status, and failed before it could tell us
+            tids, pid, status = [], self.pid, signal.SIGKILL
+        if pid == self.pid and not os.WIFSTOPPED(status):
+            self.reaped(status)
+        elif not pid:
+            for tid in tids:
+                with contextlib.suppress(OSError):
+                    ptrace.detach(tid)
+            time.sleep(0.001)
 
     def _idle_cpu(self, allowed: set[int]) -> int:
         if self.mode == "run":
@@ -168,16 +181,6 @@ class Target:
         from ptcap.capture.target.processes import idlest_cpu
 
         return idlest_cpu(allowed)
-
-    def _family(self) -> list[int]:
-        """The threads of the process and of its descendants."""
-        from ptcap.capture.target.processes import with_descendants
-
-        found = []
-        for pid in with_descendants([self.pid]):
-            with contextlib.suppress(OSError):
-                found += procfs.threads(pid)
-        return found
 
     def _hold_at_exec(self, launch: Launch) -> None:
         try:
@@ -198,3 +201,14 @@ class Target:
         self.reaped(status)
         launch.check()
         raise RecordingError(f"{self.argv[0]} was killed before its first instruction")
+
+
+def _family(pids: Iterable[int]) -> list[int]:
+    """The threads of these processes and of their descendants."""
+    from ptcap.capture.target.processes import with_descendants
+
+    found = []
+    for pid in with_descendants(pids):
+        with contextlib.suppress(OSError):
+            found += procfs.threads(pid)
+    return found

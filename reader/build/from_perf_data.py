@@ -11,11 +11,15 @@ from ptcap.errors import OutputError, UsageError
 from ptcap.reader.build.assemble import assemble
 from ptcap.reader.build.image_search import Search, build_id_cache, spellings
 from ptcap.reader.build.images import Images
+from ptcap.reader.build.origin import Origin
 from ptcap.reader.build.split_recording import Progress, SplitRecording
 from ptcap.reader.files import StrPath
 from ptcap.reader.perfdata.file import Input, PerfData
+from ptcap.reader.problems import Problem
+from ptcap.reader.session import layout
 from ptcap.reader.session.directory import Session, load, load_temporary
 from ptcap.reader.session.staging import Staging, remove
+from ptcap.reader.session.unfinished import Note, read_note
 
 
 def extract(
@@ -61,8 +65,9 @@ def extract_into(
             from ptcap.reader.build.perf_archive import check_archive
 
             check_archive(Path(archive))  # now, since a stream cannot be read again
+        source, note = _unfinished(source)
         with PerfData(source) as data:
-            _fill(staging.path, data, sysroot, archive, progress)
+            _fill(staging.path, data, sysroot, archive, progress, note)
     except BaseException as error:
         staging.discard()
         if isinstance(error, OSError):
@@ -75,14 +80,35 @@ def extract_into(
     return load(path) if staging.output else load_temporary(path)
 
 
+def _unfinished(source: Input) -> tuple[Input, Note | None]:
+    """The perf.data and the note, where `source` is a recording of ours that was cut off."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        folder = path.parent if path.name == layout.PERF_DATA else path
+        if note := read_note(folder):
+            return folder / layout.PERF_DATA, note
+    return source, None
+
+
 def _fill(
     directory: Path,
     data: PerfData,
     sysroot: StrPath | None,
     archive: StrPath | None,
     progress: Progress | None,
+    note: Note | None,
 ) -> None:
-    with contextlib.closing(SplitRecording(data, directory)) as recording:
+    origin = None
+    if note:
+        cut_off = Problem("unfinished", "ptcap was cut off while it was recording")
+        origin = Origin(
+            note.backend,
+            argv=note.argv,
+            pid=note.pid,
+            problems=[cut_off],
+            ring_offsets=note.ring_offsets,
+        )
+    with contextlib.closing(SplitRecording(data, directory, origin)) as recording:
         recording.read(progress)
         recording.finish()
     path, unpacked = data._path, directory / "archive"
@@ -94,10 +120,11 @@ def _fill(
         ids = {m.build_id for _, m, _ in recording.mapped} | set(recording.build_ids.values())
         unpack_archive(Path(archive), {s for i in ids if i for s in spellings(i)}, unpacked)
     host = os.uname()
-    same_host = data.features.hostname == host.nodename
+    recorded_on = note or data.features
+    same_host = recorded_on.hostname == host.nodename
     search = Search(
         same_host=same_host,
-        same_kernel=same_host and data.features.kernel_release == host.release,
+        same_kernel=same_host and recorded_on.kernel_release == host.release,
         root=None if sysroot is None else Path(sysroot),
         vouched=sysroot is not None,
         caches=(unpacked, build_id_cache()),
@@ -105,5 +132,6 @@ def _fill(
     images = Images(directory, search)
     if path and path.name == "data":
         images.add_kernel(path.parent / "kcore_dir/kcore", path.parent / "kcore_dir/kallsyms")
-    assemble(directory, recording, images, path.stat().st_mtime_ns if path else time.time_ns())
+    ended = path.stat().st_mtime_ns if path else time.time_ns()
+    assemble(directory, recording, images, ended, origin)
     remove(unpacked)

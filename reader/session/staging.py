@@ -80,21 +80,28 @@ class Staging:
         return self.output
 
     def _rename_numbered(self, stem: Path) -> Path:
-        while True:
-            name = _first_free(stem)
-            try:
-                return self.path.rename(name)  # fails on another session, which is never empty
-            except OSError as error:
-                if error.errno not in _TAKEN:
-                    raise OutputError(
-                        f"cannot create {name}: {error.strerror}",
-                        remedy=f"the session is in {self.path}",
-                    ) from None
+        try:
+            return rename_numbered(self.path, stem)
+        except OSError as error:
+            raise OutputError(
+                f"cannot create {error.filename2}: {error.strerror}",
+                remedy=f"the session is in {self.path}",
+            ) from None
 
     def discard(self) -> None:
         """Delete what was staged, unless `commit` has renamed it."""
         remove(self.path)
         remove_empty(self._made_parents)
+
+
+def rename_numbered(folder: Path, stem: Path) -> Path:
+    """Rename a folder to `stem-N`, with the first free N."""
+    while True:
+        try:
+            return folder.rename(_first_free(stem))  # fails on another, which is never empty
+        except OSError as error:
+            if error.errno not in _TAKEN:
+                raise
 
 
 def absent_parents(path: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from ptcap.capture.caller import python_frames
 from ptcap.capture.caller.client import Client
 from ptcap.capture.caller.request import Output, absolute, open_session
 from ptcap.capture.options import RecordingOptions, parse_options
-from ptcap.capture.supervisor.channel import Control, Live, Record
+from ptcap.capture.supervisor.channel import Control, Live, Record, Rescued, Saved
 from ptcap.errors import PtcapError, UsageError
 
 if TYPE_CHECKING:
@@ -113,7 +113,8 @@ class Tracer:
         if not self._is_started():
             raise UsageError("this tracer is not recording", remedy="call start() first")
         try:
-            self._ask(Control("pause"))
+            if self._client:
+                self._ask(Control("pause"))
         finally:
             del _recording[self._pid]
 
@@ -127,10 +128,8 @@ class Tracer:
         if self._is_started():
             self.stop()
         self._restore_python()
-        if (client := self._client) and self._pid == os.getpid():
-            self._session = open_session(self._request, self._ask(Control("stop")))
-            self._client = None
-            client.close()
+        if self._client and self._pid == os.getpid():
+            self._ask(Control("stop"))
 
     @property
     def session(self) -> Session:
@@ -151,18 +150,22 @@ class Tracer:
     def _is_started(self) -> bool:
         return _recording.get(os.getpid()) is self
 
-    def _ask(self, message: Record | Control) -> object:
+    def _ask(self, message: Record | Control) -> None:
         assert self._client
         try:
             self._client.send(message)
-            answer = self._client.receive()
+            while isinstance(answer := self._client.receive(), Rescued):
+                pass
         except BaseException:
             client, self._client = self._client, None
             client.close()
             raise
         if isinstance(answer, Live):
             self.bytes_recorded = answer.size
-        return answer
+        elif isinstance(answer, Saved):  # as asked, or sooner after a failure
+            client, self._client = self._client, None
+            with contextlib.closing(client):
+                self._session = open_session(self._request, answer)
 
 
 def trace(

@@ -29,6 +29,7 @@ _SAMPLE_TIME, _TIME = 1 << 2, struct.Struct("<Q")
 class Mapped(NamedTuple):
     time: int
     pid: int
+    tid: int
     area: Area
 
 
@@ -36,6 +37,10 @@ class Started(NamedTuple):
     """A new thread or process."""
 
     time: int
+    pid: int
+    tid: int
+    parent_pid: int
+    parent_tid: int
 
 
 class Ended(NamedTuple):
@@ -51,7 +56,13 @@ class Execed(NamedTuple):
     pid: int
 
 
-News = Mapped | Started | Ended | Execed
+class Lost(NamedTuple):
+    """The ring was full, so there has been news that we lack."""
+
+    time: int
+
+
+News = Mapped | Started | Ended | Execed | Lost
 
 
 class ProcessWatcher:
@@ -106,15 +117,18 @@ def _parse(records: bytes) -> Iterator[News]:
         body, end = end + HEADER.size, end + size
         (time,) = _TIME.unpack_from(records, end - _TIME.size)
         if kind == RecordType.MMAP2:
-            pid, _, start, length, offset, file, prot, flags = MMAP2.unpack_from(records, body)
+            pid, tid, start, length, offset, file, prot, flags = MMAP2.unpack_from(records, body)
             major, minor, inode, _ = INODE.unpack(file)
             name = records[body + MMAP2.size : end].partition(b"\0")[0]
             name, offset = (b"", 0) if name == b"//anon" else (name, offset)
             shared, device = bool(flags & mmap.MAP_SHARED), os.makedev(major, minor)
             area = Area(start, start + length, prot, shared, offset, device, inode, name)
-            yield Mapped(time, pid, area)
+            yield Mapped(time, pid, tid, area)
         elif kind == RecordType.FORK:
-            yield Started(time)
+            pid, parent_pid, tid, parent_tid, _ = TASK.unpack_from(records, body)
+            yield Started(time, pid, tid, parent_pid, parent_tid)
+        elif kind == RecordType.LOST:
+            yield Lost(time)
         elif kind == RecordType.EXIT:
             pid, _, tid, *_ = TASK.unpack_from(records, body)
             yield Ended(time, pid, tid)

@@ -14,10 +14,12 @@ import click
 from ptcap.capture.caller.client import Client
 from ptcap.capture.caller.request import absolute, converse, open_session
 from ptcap.capture.options import BACKENDS, ENGINES, PRESETS, Mode, RecordingOptions, parse_options
-from ptcap.capture.supervisor.channel import Live, Plan, Progress, Record, Saved
+from ptcap.capture.supervisor.channel import Live, Plan, Progress, Record, Rescued, Saved
 from ptcap.cli import _show
 from ptcap.cli._progress import progress
-from ptcap.errors import PtcapError, UsageError
+from ptcap.cli._ready_file import ReadyFile
+from ptcap.errors import PtcapError
+from ptcap.text import plural
 
 if TYPE_CHECKING:
     from ptcap.reader import Session
@@ -41,6 +43,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--buffer-size": {"metavar": "SIZE", "help": "Of each hardware trace buffer."},
     "--max-size": {"metavar": "SIZE", "help": "End the recording at this size. [8G]"},
     "--duration": {"metavar": "TIME", "help": "End the recording after this time."},
+    "--wait-all": {"is_flag": True, "help": "Record until the last descendant has ended."},
     "--last": {"metavar": "SIZE", "help": "Keep only the newest trace. SIGUSR2 takes a snapshot."},
     "--trigger": {"metavar": "SYMBOL", "help": "Keep what led up to this function or address."},
     "--filter": {"metavar": "CODE", "multiple": True, "help": "Only a function, file or range."},
@@ -68,9 +71,9 @@ class Conversation:
 
     def __init__(self, mode: Mode, given: dict[str, Any]) -> None:
         self._quiet, self._json = given.pop("quiet"), given.pop("as_json")
-        self._ready_file: str | None = given.pop("ready_file")
-        if self._ready_file and not _is_writable(Path(self._ready_file)):
-            raise UsageError(f"cannot write {self._ready_file}", remedy="name another --ready-file")
+        self._ready_file = ReadyFile(name) if (name := given.pop("ready_file")) else None
+        if self._ready_file:
+            click.get_current_context().call_on_close(self._ready_file.close)
         output, force = given.pop("output"), given.pop("force")
         dry_run, verbose = given.pop("dry_run"), given.pop("verbose")
         options = parse_options(cast(RecordingOptions, given), mode)
@@ -102,7 +105,11 @@ class Conversation:
                 if self.request.mode == "attach" and not self._quiet:
                     _say([f"ptcap: recording process {pid} ({backend}); Ctrl-C stops"])
                 if self._ready_file:
-                    Path(self._ready_file).write_text(f"{pid}\n")
+                    self._ready_file.announce(pid)
+            case Rescued(folder):
+                from ptcap.reader.session.unfinished import how_to_recover
+
+                _say([f"ptcap: an earlier recording was cut off; {how_to_recover(Path(folder))}"])
             case Saved():
                 self._summarise(news)
 
@@ -119,6 +126,7 @@ class Conversation:
             crashed = -(session.returncode or 0) in _CRASHES
             running = "" if saved.final else "; the target is running on"
             lines = [f"ptcap: recorded {name}{running}", *_show.summary_lines(session)]
+            lines += _pinning_hint(session)
             lines += _last_moments(session) if crashed else []
             lines += _python_lines(session) if self.request.options.python else []
             after = "history" if crashed or self.request.options.last else "report"
@@ -126,8 +134,16 @@ class Conversation:
             _say([*lines, _show.field("next", f"ptcap {after} {name}")])
 
 
-def _is_writable(path: Path) -> bool:
-    return not path.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
+def _pinning_hint(session: Session) -> list[str]:
+    """A program that counts its CPUs behaves otherwise on few, as a JVM or a build does."""
+    cpus = session.target and session.target.cpus
+    if not cpus or os.sched_getaffinity(0) <= set(cpus):
+        return []
+    if not (started := sum(event.kind == "fork" for event in session.task_events)):
+        return []
+    tasks = "a thread or process" if started == 1 else f"{started:,} threads or processes"
+    hint = f"the target started {tasks} on {plural(len(cpus), 'CPU')}; --cpu all gives it the rest"
+    return [_show.field("pinned", hint)]
 
 
 def _python_lines(session: Session) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import signal
 import subprocess
 import sys
 import textwrap
@@ -77,6 +78,16 @@ def segments(stream):
     return [bytes(stream.data[segment.offset : segment.end]) for segment in stream.segments]
 
 
+class Group(subprocess.Popen):
+    """A process group that a failing test does not wait for."""
+
+    def __exit__(self, kind, *rest):
+        if kind:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        super().__exit__(kind, *rest)
+
+
 class Rig:
     """A virtual PMU and an output, for one backend. `prefix` goes before each command."""
 
@@ -140,7 +151,7 @@ class Rig:
         """ptcap in a process group of its own, with pipes to it and to its target."""
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = self.command(verb, *arguments)
-        return subprocess.Popen(command, env=self.pmu.env, process_group=0, bufsize=0, **pipes)
+        return Group(command, env=self.pmu.env, process_group=0, bufsize=0, **pipes)
 
     def python(self, code):
         """Run a program that uses the library, and return what it prints."""

@@ -76,16 +76,18 @@ def test_killing_ptcap_leaves_a_session_and_no_perf(rig):
     assert streams(ptcap.load(rig.output)) == {CPU: TRACE}
 
 
-@only_perf
-def test_killing_the_supervisor_leaves_no_perf(rig):
-    running, _ = started(rig)
+@both_backends
+def test_killing_the_supervisor_leaves_no_perf_and_a_way_to_recover(rig):
+    running, target = started(rig)
     with running:
-        rig.perf().parent().kill()
-        running.communicate(b"\n")
+        target.parent().kill()
+        _, said = running.communicate(b"\n")
         wait_until(lambda: not rig.processes())
-    assert running.returncode == 125
-    for remains in rig.directory.glob(".*"):
-        shutil.rmtree(remains)
+    kept = rig.directory / "ptcap-unfinished-1"
+    assert (running.returncode, f"`ptcap extract {kept}`".encode() in said) == (125, True)
+    session = ptcap.extract(kept)
+    assert (session.backend, kinds(session)) == (rig.backend, {"unfinished"})
+    assert streams(session)[CPU].startswith(TRACE[:-16384])
 
 
 @only_perf

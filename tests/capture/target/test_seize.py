@@ -8,7 +8,6 @@ import pytest
 
 import ptcap
 from ptcap.capture.target import procfs
-from tests.capture.hardware.conftest import rig  # noqa: F401
 from tests.capture.hardware.rig import CPU, kinds, process, wait_until
 from tests.capture.software.helpers import running, worker
 from tests.support import build, ptcap_command
@@ -23,7 +22,7 @@ from tests.support import build, ptcap_command
         ("direct", ["--last", "32K", "--trigger", "main"]),
     ],
 )
-def test_the_kernels_own_threads_are_passed_over(rig, options):  # noqa: F811
+def test_the_kernels_own_threads_are_passed_over(rig, options):
     program = build("hardware/io_ring.c")
     if subprocess.run([program], stdin=subprocess.DEVNULL, capture_output=True).returncode != 7:
         pytest.skip("io_uring is not allowed here")

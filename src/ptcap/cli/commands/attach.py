@@ -10,11 +10,12 @@ import click
 from ptcap.capture.caller.client import command_line_client
 from ptcap.capture.caller.request import process_id
 from ptcap.capture.supervisor.channel import Control
+from ptcap.cli._ready_file import RecordingCommand
 from ptcap.cli._recording import Conversation, recording_options
 from ptcap.cli._signal_relay import ENDING, listening
 
 
-@click.command("attach")
+@click.command("attach", cls=RecordingCommand)
 @recording_options
 @click.argument("process", metavar="PID|NAME")
 def command(process: str, **given: Any) -> None:
@@ -33,6 +34,8 @@ def command(process: str, **given: Any) -> None:
     client = command_line_client()
 
     def steer(number: int, _: bool) -> None:
+        if number == signal.SIGTERM:
+            client.hurry()
         client.send(Control("snapshot" if number == signal.SIGUSR2 else "stop"))
 
     try:

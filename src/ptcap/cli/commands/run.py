@@ -11,11 +11,12 @@ import click
 from ptcap.capture.caller import inherit
 from ptcap.capture.caller.client import command_line_client
 from ptcap.capture.supervisor.channel import Control
+from ptcap.cli._ready_file import RecordingCommand
 from ptcap.cli._recording import Conversation, recording_options
 from ptcap.cli._signal_relay import ENDING, listening
 
 
-@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.command("run", cls=RecordingCommand, context_settings={"allow_interspersed_args": False})
 @recording_options
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, type=click.Path(readable=False))
 def command(argv: tuple[str, ...], **given: Any) -> int:
@@ -27,6 +28,7 @@ def command(argv: tuple[str, ...], **given: Any) -> int:
     Examples:
       ptcap run -- ./target arg
       ptcap run --cpu all -o build -- make -j4
+      ptcap run --wait-all -- ./daemon             until its children end too
       ptcap run --last 1M -- ./crashes             only the last moments
       ptcap run --trigger abort -- ./server        what led up to a call
       ptcap run --filter libz.so -- ./target       one library
@@ -40,6 +42,10 @@ def command(argv: tuple[str, ...], **given: Any) -> int:
     def relay(number: int, whole_group: bool) -> None:
         if request.options.last and number in (signal.SIGINT, signal.SIGUSR2):
             client.send(Control("snapshot"))
+        if number == signal.SIGTERM:
+            client.hurry()
+        if number in ENDING and request.options.wait_all:
+            client.send(Control("stop-waiting"))
         arrived = whole_group and conversation.is_live  # before that, there may be no target
         if not arrived and not (request.options.last and number == signal.SIGUSR2):
             client.send(Control("signal", number))

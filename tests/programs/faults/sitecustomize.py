@@ -1,0 +1,28 @@
+"""On PYTHONPATH, makes ptcap's supervisor fail at the first call of one of its functions.
+
+FAULT_AT is the function's name, or its place among those that are called once recording is live.
+FAULT_LOG is the file to which its name is written. With FAULT_BLOCKS, it blocks and does not raise.
+"""
+
+import os
+import sys
+import time
+
+called = set()
+
+
+def watch(frame, event, _):
+    code = frame.f_code
+    if event != "call" or "/ptcap/" not in code.co_filename or code in called:
+        return
+    if called or code.co_name == "_say_live":
+        called.add(code)
+        if os.environ["FAULT_AT"] in (code.co_qualname, str(len(called))):
+            with open(os.environ["FAULT_LOG"], "w") as log:
+                log.write(code.co_qualname)
+            if os.environ.get("FAULT_BLOCKS"):
+                time.sleep(600)
+            raise MemoryError
+
+
+sys.setprofile(watch)
