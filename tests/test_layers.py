@@ -1,6 +1,7 @@
 """The source keeps the shape that docs/architecture.md gives it."""
 
 import ast
+import re
 from functools import cache
 
 import pytest
@@ -96,3 +97,15 @@ def test_each_folder_says_what_it_holds_and_is_small():
         folders = {other.rpartition(".")[0] for other in modules()}
         assert len(set(inside) - folders) <= MOST_MODULES, f"{name} has too many modules"
         assert name.rpartition(".")[0] in {"", *modules()}, f"{name} lacks an __init__.py"
+
+
+def test_a_session_is_asked_and_not_looked_into():
+    """It says how good its times are, and which of its files may be opened."""
+    habits = r"session\._[a-z]|\.backend (?:[!=]=|in \()|session\.path / "
+    found = [
+        f"{name}: {match[0]}"
+        for name, tree in modules().items()
+        if room_of(name, "ptcap") in ("answers", "cli", "decode", "export")
+        for match in re.finditer(habits, ast.unparse(tree))
+    ]
+    assert not found

@@ -3,7 +3,9 @@
 
 #include "graph.h"
 
+#ifndef RECENT_ADDRESSES
 #define RECENT_ADDRESSES 4096
+#endif
 
 /* A block, and the address at which its graph is mapped. */
 typedef struct {
