@@ -198,7 +198,9 @@ class Supervision:
                     return
             if recording.size >= limit:
                 message = f"the recording reached {format_size(limit)}, and ended there"
-                remedy = "raise --max-size, or record less with --last or --filter"
+                is_the_disks = not self._options.max_size and limit < DEFAULT_MAX_SIZE
+                first = "free some space" if is_the_disks else "raise --max-size"
+                remedy = f"{first}, or record less with --last or --filter"
                 self._problems.append(Problem("size-limit", message, remedy=remedy))
                 return
             if self._request.progress and now - reported >= _TICK:

@@ -15,6 +15,7 @@ from ptcap.reader.build.streams import CONTINUOUS, StreamWriter
 from ptcap.reader.files import Bytes
 from ptcap.reader.perfdata.byte_source import FileSource
 from ptcap.reader.problems import FREE_SPACE, Problem
+from ptcap.reader.session import layout
 from ptcap.units import format_size
 
 AHEAD = 4 << 20
@@ -106,6 +107,8 @@ def _shorten(stream: StreamWriter, size: int) -> None:
     is_full = all(segment.kind == CONTINUOUS for segment in stream.segments)
     skipped = 0 if is_full else stream.file.size - size
     stream.file.keep(skipped, size)
+    if skipped:  # they go by offsets, which have moved
+        stream.file.path.with_suffix(layout.POINTERS).unlink(missing_ok=True)
     segments = []
     for segment in stream.segments:
         start, end = max(segment.offset - skipped, 0), min(segment.end - skipped, size)

@@ -224,7 +224,7 @@ class PerfData:
         self._read_attrs(entry_size, attrs_at, attrs_size)
         self._header_bytes = 0
         if not data_size:
-            self.cut = "perf did not finish it"
+            self.cut = "it was never closed"
             return
         self._end = self._start + data_size
         if self._source.size is not None:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -194,6 +195,8 @@ def test_a_full_disk_keeps_what_was_written_and_the_target_runs_on():
     session = ptcap.load("out")
     assert not session.complete
     assert session.streams[0].size > 1 << 20
+    assert not ptcap.decode.profile(session).gaps
+    assert not re.search(rb"\bperf\b(?!\.data)", done.stderr)
 
 
 def test_an_unprivileged_user_can_record(tmp_path):
