@@ -105,6 +105,10 @@ class ImageCounter:
                 functions[symbol := self._file.symbols.at(row.address)].append(row)
                 if is_optimised:
                     optimised.add(symbol)
+        self.is_optimised = bool(optimised)
+        for symbol in self._merged_by_compiler(functions, optimised) & functions.keys():
+            self._count_folded([functions.pop(symbol)])
+            optimised.discard(symbol)
         for symbol, rows in functions.items():
             self._count_function(symbol, rows[0])
         for symbol, rows in functions.items():
@@ -113,12 +117,27 @@ class ImageCounter:
             self._count_inlined(symbol, rows)
         for symbol in optimised:
             self._find_bypassed(symbol, functions[symbol])
-        self.is_optimised = bool(optimised)
         return bool(stretches)
 
+    def _merged_by_compiler(
+        self, functions: dict[Symbol | None, list[LineRange]], optimised: set[Symbol | None]
+    ) -> set[Symbol | None]:
+        """gcc makes a function that equals another its alias if it is static, and else a jump."""
+        merged: set[Symbol | None] = set()
+        for symbol in filter(None, optimised):
+            aliases = self._file.symbols.aliases_of(symbol)
+            names = {demangle(without_clone_marks(alias.name)) for alias in aliases}
+            if len(names) > 1 and all(alias.local for alias in aliases):
+                merged.add(symbol)
+            elif len(functions[symbol]) == 1 and not self._file.describes(symbol.address):
+                for jump in self._instructions(symbol.address, symbol.address + symbol.size):
+                    if jump.is_jmp_short_or_near and self._executions[jump.ip]:
+                        merged.add(self._file.symbols.at(jump.near_branch_target))
+        return merged - {None}
+
     def _count_folded(self, copies: list[list[LineRange]]) -> None:
-        """The linker kept one copy of identical functions. If it ran, nothing says as which."""
-        has_run = self._executions.any_in(copies[0][0].address, copies[0][-1].end)
+        """Identical functions were given one copy of the code. Nothing says as which it ran."""
+        has_run = any(self._executions.any_in(row.address, row.end) for row in copies[0])
         for rows in copies:
             for row in rows:
                 if row.is_statement:

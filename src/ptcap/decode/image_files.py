@@ -57,6 +57,9 @@ class ImageFile:
         """
         return self._inlined.at(address) if self._inlined else ((), 1 << 64)
 
+    def describes(self, address: int) -> bool:
+        return bool(self._inlined and self._inlined.describes(address))
+
     def declaration_of(self, call: InlinedCall) -> tuple[str, SourceLine | None]:
         assert self._inlined
         return self._inlined.declaration_of(call)

@@ -19,6 +19,7 @@ SHT_SYMTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 7, 8, 9,
 SHF_EXECINSTR, SHF_COMPRESSED = 4, 0x800
 STT_NOTYPE, STT_FUNC, STT_GNU_IFUNC = 0, 2, 10
 STB_LOCAL = 0
+R_GLOB_DAT, R_JUMP_SLOT, R_RELATIVE, R_IRELATIVE = 6, 7, 8, 37
 NT_GNU_BUILD_ID = 3
 
 BLOCK = 1 << 20
@@ -237,14 +238,16 @@ class Elf:
             if table.type not in (SHT_RELA, SHT_REL) or table.link >= len(self.sections):
                 continue
             symbols = self.sections[table.link]
-            names, rows = self._strings(symbols), list(self._symbols(symbols))
+            names, step = self._strings(symbols), 24 if self.wide else 16
             word, shift = ("Q", 32) if self.wide else ("I", 8)
             layout = "<" + word * (3 if table.type == SHT_RELA else 2)
-            for row in self._rows(layout, table.offset, table.size):
-                kind = row[1] & 0xFF
-                if kind in (6, 7) and row[1] >> shift < len(rows):  # GLOB_DAT, JUMP_SLOT
-                    slots[row[0]] = string_at(names, rows[row[1] >> shift][0])
-                elif kind == 37 and len(row) == 3:  # IRELATIVE
+            rows = self._rows(layout, table.offset, table.size)
+            for row in [row for row in rows if row[1] != R_RELATIVE]:
+                kind, at = row[1] & 0xFF, (row[1] >> shift) * step
+                if kind in (R_GLOB_DAT, R_JUMP_SLOT) and at < symbols.size:
+                    name = self.data[symbols.offset + at : symbols.offset + at + 4]
+                    slots[row[0]] = string_at(names, int.from_bytes(name, "little"))
+                elif kind == R_IRELATIVE and len(row) == 3:
                     slots[row[0]] = row[2]
         return slots
 

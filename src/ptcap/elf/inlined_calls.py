@@ -83,6 +83,10 @@ class InlinedCalls:
         chain = function.chains.get(copy)
         return function.chain(copy) if chain is None else chain, limit if limit < end else end
 
+    def describes(self, address: int) -> bool:
+        """Whether the DWARF has a function there."""
+        return self._find(address)[2] is not None
+
     def declaration_of(self, call: InlinedCall) -> tuple[str, SourceLine | None]:
         """The function's symbol, or else its name, and where it starts in the source."""
         unit, origin = self._names.origins[call.copy]

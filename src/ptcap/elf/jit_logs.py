@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_MAP_LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) +(.+)$", re.M)
+_MAP_LINE = rb"(?m)^(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) +(.+)$"
 _FILE_HEADER = struct.Struct("<4s4xI")  # magic, total_size
 _RECORD = struct.Struct("<II8x")  # id, total_size
 _CODE_LOAD = struct.Struct("<16xQQQ")  # code_addr, code_size, code_index. A name and code follow.
@@ -35,11 +35,11 @@ class Logged(NamedTuple):
 
 def is_jitdump(filename: str) -> bool:
     """A compiler maps the start of its jitdump as code, only so that recorders learn of it."""
-    return bool(re.search(r"/jit-\d+\.dump( \(deleted\))?$", filename))
+    return "/jit-" in filename and bool(re.search(r"/jit-\d+\.dump( \(deleted\))?$", filename))
 
 
 def read_perf_map(text: bytes) -> Iterator[Logged]:
-    for line in _MAP_LINE.finditer(text):
+    for line in re.finditer(_MAP_LINE, text):
         if size := int(line[2], 16):
             yield Logged(line.end(), int(line[1], 16), size, os.fsdecode(line[3]))
 

@@ -100,6 +100,17 @@ class SymbolTable:
             for home in [self.at(address)]
         ]
 
+    def aliases_of(self, symbol: Symbol) -> list[Symbol]:
+        """Every symbol that starts where it does."""
+        return self._by_address.get(symbol.address, [])
+
+    @cached_property
+    def _by_address(self) -> dict[int, list[Symbol]]:
+        aliases: dict[int, list[Symbol]] = {}
+        for symbol in self._aliases:
+            aliases.setdefault(symbol.address, []).append(symbol)
+        return aliases
+
     def names(self) -> list[str]:
         """Every source-level name that `find` knows, to suggest close matches from."""
         return list(self._spellings)

@@ -58,7 +58,7 @@ class Unit:
             return False
         if producer.startswith("GNU") and " -" in producer:
             return ["0", *re.findall(r" -O(\S*)", producer)][-1] != "0"
-        if "clang" in producer:
+        if "clang" in producer and "rustc" not in producer:
             return any(die.has(name) for die in self.die.children() for name in _ALL_CALLS)
         return True
 

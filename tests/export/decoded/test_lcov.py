@@ -213,3 +213,19 @@ def test_functions_that_the_linker_folded_claim_nothing(tmp_path):
     exported = export("lcov", ptcap.run([program]), tmp_path / "out")
     assert read(exported, "main.c") == ({4: 0, 5: 0, 6: 1}, {"main": 1})
     assert re.search(r"folded into one, .* 2 lines .*main.c:2", exported.notes[0])
+
+
+@pytest.mark.parametrize("linkage", ["static __attribute__((noinline))", ""])
+def test_functions_that_gcc_folded_claim_nothing(tmp_path, linkage):
+    body = "sink += 3; sink *= 7; sink ^= 9;" * 5
+    text = f"""volatile int sink;
+        {linkage} void idle(void) {{ {body} }}
+        {linkage} void twin(void) {{ {body} }}
+        __attribute__((noipa)) void target(void) {{ sink++; }}
+        __attribute__((noipa)) void wrapper(void) {{ target(); }}
+        int main(int count) {{ twin(); wrapper(); if (count > 5) idle(); }}"""
+    program = compiled(tmp_path, text, "-Os" if linkage else "-O2", "-fno-inline-functions")
+    exported = export("lcov", ptcap.run([program]), tmp_path / "out")
+    lines, functions = read(exported, "main.c")
+    assert (lines.get(2, 0), functions.get("idle", 0), lines[4]) == (0, 0, 1)
+    assert "folded into one" in exported.notes[1]

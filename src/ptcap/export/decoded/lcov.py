@@ -141,7 +141,7 @@ def _note_doubts(request: Request, sources: dict[str, Source], optimised: list[I
         count = sum(len(source.bypassed - source.lines.keys()) for source in sources.values())
         left_out = f", and {plural(count, 'line')} that may have run some other way left out"
         request.notes.append(
-            f"optimised code in {decoding.listed(image.name for image in optimised)} is counted "
+            f"any optimised code in {decoding.listed(image.name for image in optimised)} is counted "
             f"as the compiler moved and merged it{left_out * bool(count)}; build with -O0 for "
             "the source's own counts"
         )
@@ -150,7 +150,7 @@ def _note_doubts(request: Request, sources: dict[str, Source], optimised: list[I
         request.notes.append(
             f"identical functions were folded into one, so the counts of "
             f"{plural(len(folded), 'line')} are left out, from {SourceLine(*min(folded))}; "
-            "link without --icf"
+            "compile with -fno-ipa-icf, and link without --icf"
         )
 
 
