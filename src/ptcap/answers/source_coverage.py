@@ -98,7 +98,7 @@ class ImageCounter:
         optimised: set[Symbol | None] = set()
         for copies in stretches.values():
             if len({_origin(rows[0]) for rows, _ in copies}) > 1:
-                self._count_folded([rows for rows, _ in copies])
+                self._count_folded([rows for rows, _ in copies], self._has_run(copies[0][0]))
                 continue
             rows, is_optimised = copies[0]
             for row in rows:
@@ -107,7 +107,7 @@ class ImageCounter:
                     optimised.add(symbol)
         self.is_optimised = bool(optimised)
         for symbol in self._merged_by_compiler(functions, optimised) & functions.keys():
-            self._count_folded([functions.pop(symbol)])
+            self._count_folded([functions.pop(symbol)], has_run=True)
             optimised.discard(symbol)
         for symbol, rows in functions.items():
             self._count_function(symbol, rows[0])
@@ -122,28 +122,34 @@ class ImageCounter:
     def _merged_by_compiler(
         self, functions: dict[Symbol | None, list[LineRange]], optimised: set[Symbol | None]
     ) -> set[Symbol | None]:
-        """gcc makes a function that equals another its alias if it is static, and else a jump."""
+        """gcc makes a function that equals another its alias if it is static, and else a jump.
+
+        These are the ones whose shared code ran.
+        """
         merged: set[Symbol | None] = set()
         for symbol in filter(None, optimised):
             aliases = self._file.symbols.aliases_of(symbol)
             names = {demangle(without_clone_marks(alias.name)) for alias in aliases}
             if len(names) > 1 and all(alias.local for alias in aliases):
-                merged.add(symbol)
+                merged.update([symbol] if self._has_run(functions[symbol]) else ())
             elif len(functions[symbol]) == 1 and not self._file.describes(symbol.address):
                 for jump in self._instructions(symbol.address, symbol.address + symbol.size):
-                    if jump.is_jmp_short_or_near and self._executions[jump.ip]:
-                        merged.add(self._file.symbols.at(jump.near_branch_target))
+                    if jump.is_jmp_short_or_near:  # which direct calls are led past
+                        twins = [symbol, self._file.symbols.at(jump.near_branch_target)]
+                        merged.update(twins if self._executions[jump.near_branch_target] else ())
         return merged - {None}
 
-    def _count_folded(self, copies: list[list[LineRange]]) -> None:
+    def _count_folded(self, copies: list[list[LineRange]], has_run: bool) -> None:
         """Identical functions were given one copy of the code. Nothing says as which it ran."""
-        has_run = any(self._executions.any_in(row.address, row.end) for row in copies[0])
         for rows in copies:
             for row in rows:
                 if row.is_statement:
                     self._sources[row.file].lines[row.line] += 0
                 if has_run:
                     self._sources[row.file].folded.add(row.line)
+
+    def _has_run(self, rows: list[LineRange]) -> bool:
+        return any(self._executions.any_in(row.address, row.end) for row in rows)
 
     def _count_function(self, symbol: Symbol | None, first: LineRange) -> None:
         if not symbol or symbol.address != first.address:
@@ -211,7 +217,7 @@ class ImageCounter:
         """An optimiser may lead a path around code whose outcome it knows, or merge two lines."""
         name = without_clone_marks(symbol.name) if symbol else ""
         was_called = self._sources[rows[0].file].calls[name]  # perhaps as an inlined copy
-        if not was_called and not any(self._executions.any_in(r.address, r.end) for r in rows):
+        if not was_called and not self._has_run(rows):
             return
         lines: dict[SourceLine, list[LineRange]] = defaultdict(list)
         for row in rows:

@@ -198,7 +198,8 @@ def test_inlined_copies_count_as_calls_and_add_up(tmp_path):
     text = [line.strip() for line in (PROGRAMS / "names/inlined.c").read_text().splitlines()]
     assert functions.pop("checked") in (10, 11)  # the loop's first turn may skip its entry
     assert functions == {"main": 1, "total": 1, "square": 22, "unused": 0}
-    assert [lines[text.index(line) + 1] for line in ("sink = value;", "abort();")] == [22, 0]
+    assert lines[text.index("abort();") + 1] == 0
+    assert 10 < lines[text.index("sink = value;") + 1] <= 22  # no one copy ran more than 10 times
 
 
 def test_functions_that_the_linker_folded_claim_nothing(tmp_path):

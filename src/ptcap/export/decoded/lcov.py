@@ -141,9 +141,9 @@ def _note_doubts(request: Request, sources: dict[str, Source], optimised: list[I
         count = sum(len(source.bypassed - source.lines.keys()) for source in sources.values())
         left_out = f", and {plural(count, 'line')} that may have run some other way left out"
         request.notes.append(
-            f"any optimised code in {decoding.listed(image.name for image in optimised)} is counted "
-            f"as the compiler moved and merged it{left_out * bool(count)}; build with -O0 for "
-            "the source's own counts"
+            f"any optimised code in {decoding.listed(image.name for image in optimised)} is "
+            f"counted as the compiler moved and merged it{left_out * bool(count)}; build with "
+            "-O0 for the source's own counts"
         )
     folded = [(path, line) for path, source in sources.items() for line in source.folded]
     if folded:
