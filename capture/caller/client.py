@@ -16,6 +16,7 @@ from ptcap.capture.caller.fork import ForkedSupervisor
 from ptcap.capture.supervisor.channel import Channel, Control, Leaving, Live, Record, Saved
 from ptcap.errors import PtcapError, RecordingError
 
+_TGKILL = 234
 # The supervisor finds ptcap wherever the caller did, but is not misled by the caller's scripts.
 _BOOTSTRAP = (
     "import gc, sys; gc.disable(); sys.path += sys.argv[2:]; "
@@ -99,7 +100,10 @@ class Client:
 
     def hurry(self) -> None:
         """From now on, have the supervisor give up the recording rather than stay blocked."""
-        self._process.send_signal(signal.SIGURG)
+        import ctypes
+
+        if self._process.returncode is None:  # to its main thread, which is to be interrupted
+            ctypes.CDLL(None).syscall(_TGKILL, self.pid, self.pid, signal.SIGURG)
 
     def _explain_end(self) -> RecordingError:
         from pathlib import Path

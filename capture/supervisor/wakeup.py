@@ -12,6 +12,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 PATIENCE = 5  # seconds that the supervisor may spend between two waits, once it is in a hurry
+_F_SETOWN_EX, _F_OWNER_TID = 15, 0
 
 
 class StuckError(Exception):
@@ -37,7 +38,8 @@ class Wakeup:
         signal.signal(signal.SIGURG, self.hurry)
         signal.signal(signal.SIGALRM, self._give_up)
         signal.signal(signal.SIGIO, self._check_channel)
-        fcntl.fcntl(channel, fcntl.F_SETOWN, os.getpid())
+        # For the main thread: a signal that another thread takes interrupts nothing.
+        fcntl.fcntl(channel, _F_SETOWN_EX, struct.pack("ii", _F_OWNER_TID, os.getpid()))
         fcntl.fcntl(channel, fcntl.F_SETFL, fcntl.fcntl(channel, fcntl.F_GETFL) | os.O_ASYNC)
         for name in ("SIGINT", "SIGHUP", "SIGQUIT", "SIGTSTP", "SIGUSR1", "SIGUSR2"):
             signal.signal(signal.Signals[name], lambda *_: None)

@@ -86,5 +86,5 @@ def _is_among(name: str, *paths: str | None) -> bool:
 
 def _is_our_supervisor(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
-        return process.ppid() == os.getpid() and "ptcap.capture" in " ".join(process.cmdline())
+        return process.ppid() == os.getpid() and "supervisor" in " ".join(process.cmdline())
     return False
