@@ -220,16 +220,22 @@ static inline PacketKind read_packet(PacketReader *reader, Packet *packet)
 }
 
 /* Whether a PSB starts within the packet, which was therefore cut short. */
-static inline bool is_cut_by_psb(const PacketReader *reader, const Packet *packet)
+static __attribute__((cold)) bool holds_psb(const PacketReader *reader, const uint8_t *after)
 {
-    const uint8_t *after = reader->at + packet->size, *end = reader->end;
+    const uint8_t *end = reader->end;
 
-    if (packet->size < 2 || after == end || (after[-1] & 0x7f) != 2 || (after[-1] ^ *after) != 0x80)
-        return false;
     /* A run of the pattern that reaches the limit has no end to count from. */
     const uint8_t *limit = end - after > 3 * PSB_SIZE ? after + 3 * PSB_SIZE : end;
     const uint8_t *psb = find_psb(reader->at, limit);
     return reader->at < psb && psb < after && !is_pattern(psb, limit);
+}
+
+static inline bool is_cut_by_psb(const PacketReader *reader, const Packet *packet)
+{
+    const uint8_t *after = reader->at + packet->size;
+
+    return after != reader->end && (after[-1] ^ *after) == 0x80 && (*after & 0x7f) == 2 &&
+           holds_psb(reader, after);
 }
 
 void packet_reader_init(PacketReader *reader, const void *data, size_t size, unsigned errata)
@@ -252,6 +258,10 @@ void packet_next(PacketReader *reader, Packet *packet)
             reader->at = psb;
             return;
         }
+    }
+    if (is_short_tnt(*reader->at) && !reader->item_size) { /* half of all, and never cut */
+        packet->kind = strip_stop_bit(packet, *reader->at++ >> 1);
+        return;
     }
     packet->kind = read_packet(reader, packet);
     if (packet->kind < PACKET_BAD && is_cut_by_psb(reader, packet))
