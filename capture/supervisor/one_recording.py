@@ -276,6 +276,7 @@ class Supervision:
             streams=found.streams,
             no_trace=no_trace,
             open_files=self._files.by_name(),
+            roots=self._files.roots,
             root=Path(f"/proc/{target.pid}/root") if target.mode == "attach" else None,
             saved_code=found.saved_code,
             extra_mappings=mappings,

@@ -92,7 +92,7 @@ def _recording(data: PerfData, directory: Path, origin: Origin) -> SplitRecordin
 
 
 def _images(directory: Path, origin: Origin, room: Room | None = None) -> Images:
-    search = Search(ours=True, root=origin.root, open_files=origin.open_files)
+    search = Search(ours=True, root=origin.root, open_files=origin.open_files, roots=origin.roots)
     images = Images(directory, search, origin.saved_code, origin.image_store, room)
     kernel = directory / layout.PERF_DATA / "kcore_dir"
     images.add_kernel(origin.kcore or kernel / "kcore", origin.kallsyms or kernel / "kallsyms")

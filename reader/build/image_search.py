@@ -46,6 +46,7 @@ class Search(NamedTuple):
     root: Path | None = None
     vouched: bool = False  # the user says that `root` has the recording machine's files
     open_files: Mapping[str, int] = MappingProxyType({})
+    roots: Mapping[str, int] = MappingProxyType({})
     caches: tuple[Path, ...] = ()  # laid out as perf's ~/.debug
 
     def find(self, wanted: Wanted, mapped_by: int | None) -> io.FileIO | Rejected:
@@ -67,6 +68,11 @@ class Search(NamedTuple):
             rejected.append(reason)
         absent = "was deleted before it could be saved" if self.ours else "is not on this machine"
         return rejected[0] if rejected else Rejected(absent)
+
+    def root_of(self, filename: str) -> Path | None:
+        """Where the file system that a file was mapped in is seen from here, if it is not ours."""
+        held = self.roots.get(filename)
+        return self.root if held is None else Path(f"/proc/self/fd/{held}")
 
     def _places(self, wanted: Wanted) -> Iterator[tuple[int | Path, bool]]:
         name = wanted.filename.removesuffix(DELETED)

@@ -230,7 +230,7 @@ class Images:
                 if failure := self._save(file, identity, name):
                     return failure
                 self._by_file[identity] = _Image(Path(name), build_id_of(file.fileno()))
-                self._keep_symbols(file, identity, wanted.filename.removesuffix(DELETED), name)
+                self._keep_symbols(file, identity, wanted.filename, name)
             return self._by_file[identity]
 
     def _keep_symbols(self, file: io.FileIO, identity: str, filename: str, image: str) -> None:
@@ -238,8 +238,10 @@ class Images:
         elf, name = elf_in(file.fileno()), f"{layout.debug_prefix(image)}symbols"
         if not elf or not lacks_symbols(elf) or self._room:
             return
-        in_root = partial(within, self._search.root) if self._search.root else None
-        search = DebugSearch(filename, folders=self._debug_folders, in_root=in_root)
+        in_root = partial(within, root) if (root := self._search.root_of(filename)) else None
+        search = DebugSearch(
+            filename.removesuffix(DELETED), folders=self._debug_folders, in_root=in_root
+        )
         if (debug := search.debug_file(elf, has_symbols)) and debug.path:
             (self._directory / layout.DEBUG).mkdir(exist_ok=True)
             key, mode = f"{identity}.symbols", debug.path.stat().st_mode & 0o666 | 0o600

@@ -55,6 +55,8 @@ class Origin(NamedTuple):
 
     open_files: abc.Mapping[str, int] = MappingProxyType({})
     """Descriptors by mapped name, opened while the target lived. Capture closes them."""
+    roots: abc.Mapping[str, int] = MappingProxyType({})
+    """Likewise, the root directory of the process that mapped it, where that is not ours."""
     root: Path | None = None
     """Where the target's file system is seen from here."""
     saved_code: abc.Sequence[SavedCode] = ()

@@ -102,3 +102,14 @@ def test_a_link_out_of_the_session_is_neither_read_nor_written_through(tmp_path)
     assert sorted((tmp_path / "elsewhere").iterdir()) == before
     shutil.rmtree(app.parent)
     assert decode.debug_status(ptcap.load(path))[0].names is None
+
+
+def test_names_are_saved_from_a_container_that_has_ended(tmp_path):
+    if subprocess.run([tool("unshare"), "-Urm", "true"], capture_output=True).returncode:
+        pytest.skip("user namespaces are not allowed")
+    app = made(tmp_path / "build")
+    (app.parent / ".debug").mkdir()
+    script = "mount -t tmpfs none .debug && mv app.debug .debug && exec ./app"
+    session = record("unshare", "-Urm", "sh", "-c", script, cwd=app.parent)
+    assert not list(app.parent.rglob("app.debug"))
+    assert calls_by_name(decode.profile(session))["main"] == 1
