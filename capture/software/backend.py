@@ -87,7 +87,7 @@ class SoftwareRecording:
         filters = _filter_text(self._watch)
         self._output = Output(job, timed=timed, compress_returns=compress_returns, filters=filters)
         self._loop: PtraceLoop | None = None
-        self._triggered = False
+        self._triggered = self._has_failed = False
         self._notices = Notices()
         # A trap is answered soonest on the CPU that it has just left idle.
         self._affinity = os.sched_getaffinity(0)
@@ -118,7 +118,10 @@ class SoftwareRecording:
 
     def service(self) -> float:
         if self._loop:
-            return self._loop.service()
+            self._has_failed = True
+            patience = self._loop.service()
+            self._has_failed = False
+            return patience
         self._job.target.poll()
         return 1
 
@@ -136,7 +139,7 @@ class SoftwareRecording:
     def pause(self) -> None:
         if loop := self._loop:
             self._loop = None
-            loop.release()
+            loop.release(after_failure=self._has_failed)
             self._triggered |= loop.triggered
             self._output.drain()
             os.sched_setaffinity(0, self._affinity)
@@ -147,7 +150,7 @@ class SoftwareRecording:
             loop.start()
         except BaseException:
             if self._job.target.mode != "run":
-                loop.release()
+                loop.release(after_failure=True)
             raise
         self._loop = loop
         with contextlib.suppress(OSError):

@@ -132,8 +132,8 @@ class Thread:
 
     def store(self) -> None:
         if self.changed:
-            self.changed = False
             ptrace.set_registers(self.tid, self.regs)
+            self.changed = False
 
     def nudge(self) -> None:
         """Make the thread stop soon."""

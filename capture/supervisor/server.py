@@ -23,6 +23,8 @@ from ptcap.errors import PtcapError, name_flags
 from ptcap.reader.session.staging import Staging, hidden_beside, remove
 from ptcap.reader.session.unfinished import clear_stale
 
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+
 
 def main(descriptor: int) -> None:
     """Serve the caller at the other end of a socket, then exit."""
@@ -52,7 +54,6 @@ class _Supervisor:
         self._image_stores: dict[int, Path] = {}  # by device, since images are hard-linked
 
     def serve(self) -> None:
-        served = 0
         while not self._wakeup.abandoned and not self._has_failed:
             if self._channel.fileno() not in self._wakeup.wait([self._channel.fileno()], 1):
                 continue
@@ -61,10 +62,10 @@ class _Supervisor:
                 return
             if not isinstance(request, Record):
                 continue  # it came too late for the last recording
-            if served:
-                gc.collect()
-            if served == 1:
-                gc.freeze()  # the modules, so that later collections are quick
+            if not gc.isenabled():
+                gc.freeze()  # the modules, so that collections are quick
+                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+                gc.enable()
             if command := request.command:
                 ours = dict(zip(command.descriptors, descriptors, strict=True))
                 request = request._replace(command=command._replace(descriptors=ours))
@@ -72,7 +73,6 @@ class _Supervisor:
             if self._has_failed:  # as we exit, the kernel lets go of whatever we still trace
                 self._channel.send(Leaving())
             self._channel.send(answer)
-            served += 1
 
     def close(self) -> None:
         for store in self._image_stores.values():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import re
 import stat
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from ptcap.reader.model import is_generated
 
 _EXITING = 0x4  # PF_EXITING
 _KERNEL_WORKER = 0x10 | 0x4000 | 0x200000  # PF_IO_WORKER, PF_USER_WORKER and PF_KTHREAD
+
+_EXECUTABLE_LINES = re.compile(rb"(?m)^[^ ]* ..x.*")
 
 
 class Area(NamedTuple):
@@ -56,9 +59,7 @@ def executable_areas(pid: int) -> list[Area]:
 
 def parse_executable_areas(maps: bytes) -> list[Area]:
     areas = []
-    for line in maps.split(b"\n")[:-1]:
-        if line[line.index(b" ") + 3] != ord("x"):
-            continue
+    for line in _EXECUTABLE_LINES.findall(maps):
         span, mode, offset, device, inode, *name = line.split(None, 5)
         start, end = (int(address, 16) for address in span.split(b"-"))
         prot = mmap.PROT_EXEC | mmap.PROT_READ * (b"r" in mode) | mmap.PROT_WRITE * (b"w" in mode)

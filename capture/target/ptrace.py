@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import errno
 import itertools
-import os
 import signal
 from collections.abc import Iterator
+
+from ptcap.capture.target._native import request as _request
 
 _POKEUSER, _CONT, _SINGLESTEP, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 6, 7, 9, 12, 13, 17, 24
 _SETOPTIONS, _GETEVENTMSG, _GETSIGINFO, _SETSIGINFO = 0x4200, 0x4201, 0x4202, 0x4203
@@ -50,18 +50,6 @@ class Siginfo(ctypes.Structure):
         ("address", ctypes.c_uint64),
         ("rest", ctypes.c_char * 104),
     )
-
-
-# No request blocks, so the calls keep the GIL rather than hand it over and wait for it again.
-_ptrace = ctypes.PyDLL(None, use_errno=True).ptrace
-_ptrace.restype = ctypes.c_long
-_ptrace.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-
-
-def _request(request: int, tid: int, address: int = 0, data: int = 0) -> None:
-    if _ptrace(request, tid, address, data) < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
 
 
 def seize(tid: int, options: int) -> None:
@@ -156,9 +144,8 @@ def seccomp_filters(tid: int) -> Iterator[bytes]:
     """Each of the thread's filters, as an array of struct sock_filter."""
     program = ctypes.create_string_buffer(8 * 4096)  # BPF_MAXINSNS
     for index in itertools.count():
-        length = _ptrace(_SECCOMP_GET_FILTER, tid, index, ctypes.addressof(program))
-        if length < 0 and ctypes.get_errno() == errno.ENOENT:
+        try:
+            length = _request(_SECCOMP_GET_FILTER, tid, index, ctypes.addressof(program))
+        except FileNotFoundError:
             return
-        if length < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         yield program.raw[: 8 * length]

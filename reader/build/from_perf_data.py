@@ -110,6 +110,8 @@ def _fill(
         )
     with contextlib.closing(SplitRecording(data, directory, origin)) as recording:
         recording.read(progress)
+        if note and data._path:
+            recording.adopt_lean_streams(data._path.parent)
         recording.finish()
     path, unpacked = data._path, directory / "archive"
     if archive is None and os.path.isfile(beside := f"{data.name}.tar.bz2"):

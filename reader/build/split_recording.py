@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from ptcap.reader.build.streams import (
     StreamWriter,
     owner_of,
 )
-from ptcap.reader.files import BLOCK
+from ptcap.reader.files import BLOCK, blocks_of, open_regular
 from ptcap.reader.model import KERNEL_PID, SOFTWARE_CPU, Clock, Cpu, Mapping
 from ptcap.reader.perfdata import settings
 from ptcap.reader.perfdata.attrs import Field, SampleId
@@ -141,6 +142,13 @@ class SplitRecording:
                 self._note(frame, parse(frame, data._attr_index))
             if progress:
                 progress(*data._progress())
+
+    def adopt_lean_streams(self, folder: Path) -> None:
+        """A lean recording that was cut off has its trace in that folder, and not in perf.data."""
+        for path in () if self._streams.ledgers else sorted(folder.glob("trace/tid*.pt")):
+            with contextlib.suppress(ValueError), open_regular(path) as file:
+                writer = self._streams.writer(Owner(None, int(path.stem.removeprefix("tid"))))
+                writer.add(CONTINUOUS, 0, 0, blocks_of(file.fileno()))
 
     def finish(self) -> None:
         """Complete the files, and put what was read in order."""

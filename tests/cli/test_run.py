@@ -15,7 +15,7 @@ import pytest
 import ptcap
 from ptcap.capture.target import procfs
 from tests.capture.software.helpers import behaviour, eventually, flows, running, worker
-from tests.support import NOBODY, PTCAP, ptcap_command, tool, unprivileged
+from tests.support import NOBODY, PTCAP, build, ptcap_command, tool, unprivileged
 
 RUN = [*PTCAP, "run", "--backend=software"]
 
@@ -232,3 +232,25 @@ def test_a_set_uid_program_keeps_its_rights(tmp_path):
 def test_under_sudo_the_session_is_the_users(tmp_path):
     run("-o", "out", "true", env={**os.environ, "SUDO_UID": str(NOBODY), "SUDO_GID": str(NOBODY)})
     assert {path.stat().st_uid for path in tmp_path.rglob("*")} == {NOBODY}
+
+
+def test_a_warm_run_starts_python_once_and_imports_nothing_heavy(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "def note(*words):\n"
+        f"    with open({str(tmp_path / 'log')!r}, 'a') as log: print(*words, file=log)\n"
+        "caller = os.getpid()\n"
+        "note('python')\n"
+        "sys.addaudithook(lambda event, given: event == 'import' and os.getpid() != caller"
+        " and note(given[0]))\n"
+    )
+    source = tmp_path / "exits.S"
+    source.write_text(".globl _start; _start: xor %edi, %edi; mov $231, %eax; syscall\n")
+    for _ in range(2):
+        (tmp_path / "log").unlink(missing_ok=True)
+        env = os.environ | {"PYTHONPATH": str(tmp_path)}
+        ptcap_command("run", "--backend=software", build(source), cwd=tmp_path, env=env)
+    noted = (tmp_path / "log").read_text().split()
+    assert noted.count("python") == 1 and "ptcap.capture.software.backend" in noted
+    heavy = {"click", "dataclasses", "iced_x86", "psutil", "shutil", "subprocess", "traceback"}
+    assert not heavy & set(noted)

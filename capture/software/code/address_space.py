@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import errno
+import io
 import mmap
 import os
 import struct
@@ -74,6 +75,7 @@ class Space:
         self.triggers: set[int] = set()
         self.boundaries: list[int] = []  # triggers, and the ends of the filter's ranges
         self.listener = Listener()
+        self.fresh: list[Region] = []  # just mapped, until the translator takes them
         self._output, self._files, self._watch = output, files, watch
         self._open(tid)
         self._regions: list[Region] = []
@@ -85,7 +87,7 @@ class Space:
 
     def fork(self, pid: int) -> Space:
         child = copy.copy(self)
-        child.pids, child.listener = {pid}, Listener()
+        child.pids, child.listener, child.fresh = {pid}, Listener(), []
         child._open(pid)
         for name in ("_regions", "_stable", "_saved", "_writable_files", "_found"):
             setattr(child, name, copy.copy(getattr(self, name)))
@@ -207,6 +209,7 @@ class Space:
             low, high = max(start, area.start), min(end, area.end)
             _drop(self._stable, low, high)
             self._found.clear()
+            self.fresh = [other for other in self.fresh if other is not region]
             self._output.code_replaced |= region.file is not None
             self.listener.changed(low, high, None)
 
@@ -223,8 +226,11 @@ class Space:
         for area in hit:
             self.forget(area.start, area.end)
 
-    def discover(self, tid: int) -> None:
-        """Announce the code that has been mapped since the last look."""
+    def discover(self, tid: int, *, fresh: range = range(0)) -> None:
+        """Announce the code that has been mapped since the last look.
+
+        What is `fresh` has only just been mapped, so nobody has written to it.
+        """
         try:
             areas = procfs.executable_areas(tid)
         except PermissionError:
@@ -233,9 +239,14 @@ class Space:
         except FileNotFoundError as error:
             raise ProcessLookupError from error
         for area in areas:
+            known = self._region(area.start)
+            if known and known.area.end >= area.end:
+                continue
             if area.name != b"[vsyscall]" and not self.listener.owns(area.start):
                 for part in self._unknown_parts(area):
-                    self._add(tid, area, part)
+                    region = self._add(tid, area, part)
+                    if region.file and part.start in fresh and part.end - 1 in fresh:
+                        self.fresh.append(region)
         if self._watch.filters or self._watch.triggers:
             spans = [span for place in self._watch.filters for span in place.spans(areas)]
             self.ranges = b"".join(struct.pack("<QQ", span.start, span.stop) for span in spans)
@@ -257,7 +268,7 @@ class Space:
 
     def _open(self, tid: int) -> None:
         """These stay readable if the process later makes itself undumpable."""
-        self._maps = open(f"/proc/{tid}/maps", "rb", buffering=0)  # noqa: SIM115
+        self._maps = io.FileIO(f"/proc/{tid}/maps")
         self._memory = os.open(f"/proc/{tid}/mem", os.O_RDWR)
 
     def _region(self, address: int) -> Region | None:
@@ -276,7 +287,7 @@ class Space:
             start = max(start, region.area.end)
         return [part for part in (*parts, _part(area, start, area.end)) if part.start < part.end]
 
-    def _add(self, tid: int, area: procfs.Area, part: procfs.Area) -> None:
+    def _add(self, tid: int, area: procfs.Area, part: procfs.Area) -> Region:
         lasting = area.is_file and area.inode not in self._writable_files
         # A file that may change is announced too, for its names. Its pages are saved as they run.
         named = self._files.open(tid, area) if area.is_file or area.is_memfd else None
@@ -289,6 +300,7 @@ class Space:
         region = Region(part, born, file, volatile, part == area)
         self._regions.insert(bisect_right(self._regions, part.start, key=_start), region)
         self.listener.found(part.start, part.end)
+        return region
 
 
 def _start(region: Region) -> int:

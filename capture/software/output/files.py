@@ -1,13 +1,10 @@
-"""The recording's files. Encoding and writing run on a thread of their own, on another CPU."""
+"""The recording's files: the side-band records, and the trace on its way to the encoder."""
 
 from __future__ import annotations
 
 import mmap
 import os
-import queue
-import threading
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from ptcap.capture.backend import Job
 from ptcap.capture.host._native import read_tsc
@@ -18,6 +15,7 @@ from ptcap.capture.software.output.perf_maps import PerfMaps
 from ptcap.capture.software.output.stack_pointers import PointerFiles
 from ptcap.capture.software.output.streams import Streams
 from ptcap.capture.software.output.trace_stores import InPerfData, InStreams, TraceStore
+from ptcap.capture.software.output.worker import Worker
 from ptcap.capture.target import procfs
 from ptcap.reader.build import streams
 from ptcap.reader.build.origin import SavedCode
@@ -27,14 +25,12 @@ _PMU_TYPE = 8  # any will do, if the attr and AUXTRACE_INFO agree
 _PT, _TSC, _NORETCOMP, _BRANCH, _PSB_PERIOD_4K = 1, 1 << 10, 1 << 11, 1 << 13, 1 << 24
 _CPUID = "ptcap,0,0,0"  # no real CPU, so that no decoder applies errata
 _BATCH, _RING_BATCH = 64 << 10, 4 << 10  # a ring keeps the generated code of whole batches
-_BACKLOG = 64  # tasks that may wait for the thread before the tracer waits too
 
 
 class Output:
     """Takes logs and side-band events from the tracer, in order."""
 
     def __init__(self, job: Job, *, timed: bool, compress_returns: bool, filters: str) -> None:
-        self.error: Exception | None = None  # why nothing more is being written
         self.perf_maps = PerfMaps()
         self.code_replaced = False  # whether an address has held two versions of code
         self._job = job
@@ -53,9 +49,8 @@ class Output:
         )
         self._pointers = PointerFiles(job.directory)
         self._streams = Streams(self._store.write, self._pointers, settings, job.options.last)
-        self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue(_BACKLOG)
-        self._thread = threading.Thread(target=self._work, name="encoder", daemon=True)
-        self._thread.start()
+        self._worker = Worker(job.target.cpus or ())
+        self._submit, self.hand_over = self._worker.submit, self._worker.hand_over
         conversion = self.clock.conversion
         self._write(writer.time_conv(*conversion))
         self._write(
@@ -63,6 +58,11 @@ class Output:
                 pmu_type=_PMU_TYPE, clock=conversion, snapshot=snapshot, filter=os.fsencode(filters)
             )
         )
+
+    @property
+    def error(self) -> Exception | None:
+        """Why nothing more is being written."""
+        return self._worker.error
 
     @property
     def size(self) -> int:
@@ -87,7 +87,7 @@ class Output:
         def send(entries: Entries, give_back: Callable[[], None] | None) -> None:
             self._submit(self._streams.add, pid, tid, entries, ranges(), self._has_generated)
             if give_back:
-                self._tasks.put(give_back)
+                self._worker.always(give_back)
 
         return Log(send, _RING_BATCH if self._job.options.last else _BATCH)
 
@@ -130,20 +130,18 @@ class Output:
     def snapshot(self) -> None:
         self._submit(lambda: self._generated.save_held(self._streams.births()))
         self._submit(self._streams.snapshot)
+        self.hand_over()
 
     def drain(self) -> None:
         """Wait until all that has been sent is written."""
-        written = threading.Event()
         self._submit(self._store.flush)
-        self._tasks.put(written.set)
-        written.wait()
+        self._worker.drain()
 
     def close(self) -> None:
         features = writer.host_features(_CPUID) | writer.event_names(self._events, "intel_pt//u")
         self._submit(self._store.flush)
         self._submit(self._file.finish, features)
-        self._tasks.put(None)
-        self._thread.join()
+        self._worker.close()
         self._file.close()
 
     def _now(self, pid: int, tid: int) -> writer.SampleId:
@@ -151,22 +149,6 @@ class Output:
 
     def _write(self, record: bytes) -> None:
         self._submit(self._file.write, record)
-
-    def _submit(self, function: Callable[..., None], *arguments: object) -> None:
-        self._tasks.put(partial(self._attempt, function, *arguments))
-
-    def _attempt(self, function: Callable[..., None], *arguments: object) -> None:
-        if self.error is None:
-            try:
-                function(*arguments)
-            except Exception as error:  # the tracer must not be left waiting for this thread
-                self.error = error
-
-    def _work(self) -> None:
-        if others := os.sched_getaffinity(0) - set(self._job.target.cpus or ()):
-            os.sched_setaffinity(0, others)
-        while task := self._tasks.get():
-            task()
 
     def _announce(self, version: Version) -> None:
         start, prot = version.address, mmap.PROT_READ | mmap.PROT_EXEC

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import defaultdict
-from dataclasses import dataclass, field
 from mmap import PAGESIZE
 
 from ptcap.elf.jit_logs import read_perf_map
@@ -13,11 +12,11 @@ from ptcap.elf.jit_logs import read_perf_map
 _MOST_READ = 1 << 20  # bytes at a time
 
 
-@dataclass
 class _Map:
-    read: int = 0  # bytes, which end with a line
-    names: dict[int, str] = field(default_factory=dict)  # by address
-    renamed: set[int] = field(default_factory=set)  # pages
+    def __init__(self) -> None:
+        self.read = 0  # bytes, which end with a line
+        self.names: dict[int, str] = {}  # by address
+        self.renamed: set[int] = set()  # pages
 
 
 class PerfMaps:

@@ -23,15 +23,17 @@ def injection(thread: Thread, stops: StopQueue) -> Iterator[Call]:
     """
     instruction = thread.process.space.find(b"\x0f\x05")
 
+    regs = ptrace.Registers.from_buffer_copy(thread.regs)
+
     def call(number: int, *arguments: int) -> int:
-        regs = ptrace.Registers.from_buffer_copy(thread.regs)
         regs.rip, regs.rax, regs.orig_rax = instruction, number, NO_SYSCALL
-        for name, value in zip(("rdi", "rsi", "rdx", "r10", "r8", "r9"), arguments, strict=False):
-            setattr(regs, name, value)
+        regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9 = (*arguments, 0, 0, 0, 0, 0, 0)[
+            :6
+        ]
         ptrace.set_registers(thread.tid, regs)
         _run_to_syscall(thread.tid, stops)
         _run_to_syscall(thread.tid, stops)
-        result: int = ptrace.get_registers(thread.tid).rax
+        result: int = ptrace.get_registers(thread.tid, regs).rax
         if result > 2**64 - 4096:
             raise OSError(2**64 - result, os.strerror(2**64 - result))
         return result

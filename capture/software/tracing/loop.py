@@ -33,7 +33,7 @@ from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.syscalls import AS_ROOT, GRACE, ON_HARDWARE, Obstacle
 from ptcap.capture.software.tracing.tasks import Tasks
 from ptcap.capture.software.translator import recovery
-from ptcap.capture.software.translator.engine import Translator
+from ptcap.capture.software.translator.engine import Translator, is_gated
 from ptcap.capture.software.translator.library import Library
 from ptcap.capture.software.translator.recovery import At
 from ptcap.capture.target import ptrace
@@ -75,7 +75,8 @@ class PtraceLoop:
         )
         self._postponed: set[Thread] = set()
         self._unvetted: set[int] = set()
-        self._in_hand = 0  # the thread whose stop is being handled
+        self._last_event = (0, 0)
+        self._settled: Thread | None = None  # whose state is sound, whatever fails meanwhile
 
     def start(self) -> None:
         target = self._target
@@ -96,6 +97,7 @@ class PtraceLoop:
         """Handle events for a while, and return how long the caller may sleep."""
         deadline = time.monotonic() + _TURN
         while event := self._stops.next(GRACE, many=len(self.threads) > 1):
+            self._last_event = event
             self._handle(*event)
             if time.monotonic() > deadline:
                 break
@@ -105,6 +107,7 @@ class PtraceLoop:
                 self._postponed.remove(thread)
                 if thread.signals.postponed and isinstance(thread.state, InCache):
                     thread.nudge()
+        self._output.hand_over()
         if self._output.holds_much_code:
             self._output.forget_code(self._tasks.births())
         if self._target.pid in self.departures.pids and self._target.mode != "run":
@@ -118,14 +121,15 @@ class PtraceLoop:
             thread.log.interrupt()
             thread.log.flush()
 
-    def release(self) -> None:
+    def release(self, *, after_failure: bool) -> None:
         """Let every thread run on natively, and wait until they do, also after a failure of ours.
 
         If that fails too, they are killed: a thread cannot run translated code with no tracer.
         """
         try:
             self.departures.of_everyone()
-            self._pick_up_after_failure()
+            if after_failure:
+                self._pick_up_after_failure()
             while self.threads:
                 self.service()
             while event := self._stops.next(0, many=True):
@@ -137,18 +141,25 @@ class PtraceLoop:
             raise
 
     def _pick_up_after_failure(self) -> None:
-        """Whoever was being dealt with is still stopped, and will tell us nothing more."""
-        for thread in list(self.threads.values()) if self._in_hand else ():
+        """Whoever was being dealt with is still stopped, and will tell us nothing more.
+
+        What needs memory or files is done while a thread is settled. Any other may be half way
+        between two states, and must not run on like that.
+        """
+        settled, (tid, status) = self._settled, self._last_event
+        if tid == self._target.pid and not os.WIFSTOPPED(status):
+            self._target.reaped(status)
+        for thread in list(self.threads.values()):
             with contextlib.suppress(ProcessLookupError):
-                if thread.tid not in self.hold.parked and self._stops.is_forgotten(thread.tid):
-                    if isinstance(thread.state, InCache):
-                        thread.load()
-                        recovery.recover(thread, thread.state)
+                if thread.tid in self.hold.parked or not self._stops.is_forgotten(thread.tid):
+                    continue
+                if thread is settled:
                     self._proceed(thread)
+                else:
+                    os.kill(thread.pid, signal.SIGKILL)
 
     def _handle(self, tid: int, status: int) -> None:
         thread, event, number = self.threads.get(tid), status >> 16, status >> 8 & 0xFF
-        self._in_hand = tid
         try:
             if not os.WIFSTOPPED(status):
                 self._ended(tid, status, reaped=True)
@@ -172,7 +183,7 @@ class PtraceLoop:
             self._new_tasks.release_orphans()
         if self.hold.actions:
             self.hold.act_if_stopped()
-        self._in_hand = 0
+        self._settled = None
 
     def _signal_stop(self, thread: Thread, number: int) -> None:
         thread.load()
@@ -228,6 +239,7 @@ class PtraceLoop:
         if isinstance(call := thread.state, InSyscall):
             thread.state, was_nudged, thread.nudged = None, thread.nudged, False
             self._repairs.returned(thread, suspect=was_nudged)
+            self._settled = thread
             syscalls.after(thread, call)
         else:
             self._entered_syscall(thread)
@@ -246,6 +258,7 @@ class PtraceLoop:
             thread.log.resume(regs.rip - 2, regs.rsp)  # if the kernel has restarted the call
             thread.log.enter_kernel()
         thread.signals.restore_mask()
+        self._settled = thread
         if obstacle := syscalls.before(thread, call):
             self._yield_to(thread, obstacle)
 
@@ -359,7 +372,7 @@ class PtraceLoop:
 
     def _run(self, thread: Thread) -> None:
         """Give the thread to one of the engines."""
-        regs = thread.regs
+        regs, self._settled = thread.regs, thread
         if thread.signals.postponed and time.monotonic() > thread.signals.grace_ends:
             thread.signals.restore_mask()
         in_place = regs.rip == thread.step_at or regs.eflags & _STEPPING_FLAGS
@@ -369,7 +382,11 @@ class PtraceLoop:
             return
         thread.step_at = None
         thread.log.resume(regs.rip, regs.rsp)
-        if not (translate and self._translator.enter(thread)):
+        if in_place and is_gated(thread):
+            thread.store()
+            ptrace.run_to_syscall(thread.tid)
+        elif not (translate and self._translator.enter(thread)):
+            self._settled = None
             stepper.start(thread)
 
     def _with_memory(self, thread: Thread, action: Callable[[], bool | None]) -> bool | None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 from collections import deque
 
 from ptcap.capture.target import ptrace
+from ptcap.capture.target._native import next_status
 
-_CHILDREN = {signal.SIGCHLD}
 _PATIENCE = 0.1  # seconds
 
 
@@ -21,29 +20,28 @@ class StopQueue:
 
     def next(self, seconds: float, *, many: bool) -> tuple[int, int] | None:
         """The next event, if one comes in time. With `many` threads, each gets its turn."""
-        while not self._queue:
-            try:
-                while (event := os.waitpid(-1, os.WNOHANG | ptrace.WALL))[0]:
-                    if not many:
-                        return event
+        with contextlib.suppress(ChildProcessError):
+            if not self._queue and (event := next_status(seconds)):
+                if not many:
+                    return event
+                while event:
                     self._queue.append(event)
-            except ChildProcessError:
-                seconds = 0
-            if not self._queue and not (seconds and signal.sigtimedwait(_CHILDREN, seconds)):
-                return None
-        return self._queue.popleft()
+                    event = next_status(0)
+        return self._queue.popleft() if self._queue else None
 
     def wait_for(self, tid: int) -> int:
         """The next status of one thread. Those of others keep their order."""
+        for event in self._queue:
+            if event[0] == tid:
+                self._queue.remove(event)
+                return event[1]
         while True:
-            for event in self._queue:
-                if event[0] == tid:
-                    self._queue.remove(event)
-                    return event[1]
-            if (event := os.waitpid(-1, os.WNOHANG | ptrace.WALL))[0]:
-                self._queue.append(event)
-            elif not signal.sigtimedwait(_CHILDREN, _PATIENCE):
+            if not (new := next_status(_PATIENCE)):
                 self._let_threads_exit()
+            elif new[0] == tid:
+                return new[1]
+            else:
+                self._queue.append(new)
 
     def is_forgotten(self, tid: int) -> bool:
         """Whether a thread is in a stop that has been taken from this queue already."""

@@ -32,7 +32,7 @@ _OPENS = (OPEN, CREAT, OPENAT, OPENAT2)
 _ON_A_RANGE = (MPROTECT, PKEY_MPROTECT, MUNMAP, MREMAP, REMAP_FILE_PAGES, MADVISE)
 _ALWAYS_WATCHED = (
     *(*_KILLS, OPEN, CREAT, OPENAT2, SHMAT, SHMDT, RT_SIGRETURN, PTRACE, SECCOMP),
-    *(CLONE, CLONE3, FORK, VFORK, EXECVE, EXECVEAT, PRCTL, ARCH_PRCTL),
+    *(CLONE, CLONE3, FORK, VFORK, EXECVE, EXECVEAT, PRCTL),
 )
 _KNOWN = 470  # calls newer than this module are watched too
 _LEGACY_MEMORY_CALLS = (90, 91, 117, 125, 163, 192, 219, 380, 397, 398)
@@ -44,6 +44,7 @@ _EVERYWHERE = (0, 1 << 64)
 _GATED = (
     (),
     _ALWAYS_WATCHED,
+    (ARCH_PRCTL,),
     (OPENAT,),
     (MMAP,),
     (MPROTECT, PKEY_MPROTECT),
@@ -136,7 +137,7 @@ def after(thread: Thread, call: InSyscall) -> None:
         space.forget(*_EVERYWHERE, only_shared=number is not None)
     maps_code = number == MMAP and third & mmap.PROT_EXEC and not fourth & mmap.MAP_ANONYMOUS
     if maps_code or (number == SHMAT and third & _SHM_EXEC):
-        space.discover(thread.tid)
+        space.discover(thread.tid, fresh=range(result, result + second + mmap.PAGESIZE - 1))
 
 
 def confine(thread: Thread, allowance: Allowance) -> Obstacle | None:

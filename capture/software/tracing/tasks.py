@@ -14,6 +14,8 @@ from ptcap.capture.software.tracing.syscalls import CLONE_THREAD, CLONE_VM, note
 from ptcap.capture.software.translator.engine import Translator
 from ptcap.capture.target import procfs
 
+_EVERYWHERE = range(1 << 63)
+
 
 class Tasks:
     def __init__(
@@ -50,7 +52,7 @@ class Tasks:
             thread = self._add(pid, tid, process, recorded=tid in recorded)
             if thread.recorded or tid == pid:
                 self._name(thread, exec=exec)
-        process.space.discover(tids[0])
+        process.space.discover(tids[0], fresh=_EVERYWHERE if exec else range(0))
         note_descriptors(self._threads[tids[0]])
 
     def cloned(self, parent: Thread, tid: int, flags: int, *, recorded: bool) -> Thread:
@@ -83,7 +85,7 @@ class Tasks:
         )
         thread.sandboxed, thread.process.translating = old.sandboxed, not old.sandboxed
         self._name(thread, exec=True)
-        thread.process.space.discover(pid)
+        thread.process.space.discover(pid, fresh=_EVERYWHERE)
         return thread
 
     def remove(self, thread: Thread, *, exited: bool) -> None:

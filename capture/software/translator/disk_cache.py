@@ -30,6 +30,7 @@ from ptcap.reader.files import BLOCK, blocks_of
 _HEADER = struct.Struct("<6I")
 _SAMPLES, _SAMPLE_SIZE = 64, 16 << 10
 _BYTES_WORTH_A_TRAP = 256 << 10  # that can be saved in the time of one
+_FIRST_TRAP = 60  # traps' worth: it imports the decoder of instructions
 _SPARE_ROOM = 20  # times a file's size that its disk must have free
 
 
@@ -57,7 +58,7 @@ class DiskCache:
 
     def save(self, name: str, unit: SharedUnit) -> None:
         """Replace the file, if enough has been added for that to pay."""
-        if unit.traps * _BYTES_WORTH_A_TRAP < unit.used:
+        if not unit.traps or (unit.traps + _FIRST_TRAP) * _BYTES_WORTH_A_TRAP < unit.used:
             return
         unit.traps = 0
         with contextlib.suppress(OSError, MemoryError), _folder(create=True) as folder:

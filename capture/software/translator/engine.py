@@ -45,9 +45,12 @@ class Translator:
 
     def make_room(self, thread: Thread) -> bool:
         """See to it that the thread can enter. If that took any work, it must go round again."""
+        space = thread.process.space
         cache = thread.process.cache
-        if cache is None:
-            self._create_cache(thread, _HOMES)
+        if cache is None or space.fresh:
+            cache = cache or self._create_cache(thread, _HOMES)
+            while space.fresh:  # their code is about to run, so this spares a trap
+                self._bind(thread, cache, space.fresh.pop(), is_fresh=True)
         elif thread.area is None and cache.home.areas.scarce:
             with injection(thread, self._stops) as call:
                 cache.home.areas.double(call)
@@ -55,7 +58,7 @@ class Translator:
             if not binding.unit.full:
                 return False
             cache.unbind(binding)
-        elif self._bind(thread, cache):
+        elif self._bind(thread, cache, space.region(thread.regs.rip, thread.tid)):
             pass
         elif not cache.private.cramped:
             return False
@@ -84,10 +87,12 @@ class Translator:
             thread.signals.restore_mask()
         area = thread.area = thread.area or cache.home.areas.take()
         area.prepare(gates_closed=postponed)
-        thread.state = InCache(ip, regs.gs_base, [])
-        regs.gs_base, regs.rip, thread.changed = area.address, start + offset, False
-        ptrace.set_registers(thread.tid, regs)
+        inside = ptrace.Registers.from_buffer_copy(regs)
+        inside.gs_base, inside.rip, thread.changed = area.address, start + offset, True
+        state = InCache(ip, regs.gs_base, [])
+        ptrace.set_registers(thread.tid, inside)
         ptrace.resume(thread.tid)
+        thread.state, thread.changed = state, False
         return True
 
     def inherit(self, child: Thread, parent: Process, changes: int) -> None:
@@ -127,14 +132,15 @@ class Translator:
             process.cache = CodeCache(process.space, map_shared, addresses[-1], evict)
             return process.cache
 
-    def _bind(self, thread: Thread, cache: CodeCache) -> bool:
-        """Run the code that the thread has come to in a shared unit, if it can be."""
+    def _bind(
+        self, thread: Thread, cache: CodeCache, region: Region | None, *, is_fresh: bool = False
+    ) -> bool:
+        """Have a region's code run in a shared unit, if it can be."""
         process = thread.process
-        region = process.space.region(thread.regs.rip, thread.tid)
         if not region or not can_be_shared(region) or region in cache.unshared:
             return False
         cache.unshared.add(region)
-        if not _may_share(thread, region):
+        if not (_may_share(thread) and (is_fresh or process.space.is_pristine(region, thread.tid))):
             return False
         try:
             unit, read = self._library.unit_for(process.space, region)
@@ -156,16 +162,18 @@ class Translator:
         return True
 
 
-def _may_share(thread: Thread, region: Region) -> bool:
+def is_gated(thread: Thread) -> bool:
+    """Whether the thread is at a system call in code that decoders are known to have."""
+    cache, ip = thread.process.cache, thread.regs.rip
+    return bool(cache and cache.binding_for(ip)) and thread.process.space.read(ip, 2) == b"\x0f\x05"
+
+
+def _may_share(thread: Thread) -> bool:
     try:
         limit, _ = resource.prlimit(thread.pid, resource.RLIMIT_AS)
     except PermissionError:
         return False
-    return (
-        thread.process.allows_all_calls
-        and not 0 <= limit < _AMPLE_ADDRESS_SPACE
-        and thread.process.space.is_pristine(region, thread.tid)
-    )
+    return thread.process.allows_all_calls and not 0 <= limit < _AMPLE_ADDRESS_SPACE
 
 
 def _evict(threads: set[Thread]) -> None:

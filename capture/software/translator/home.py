@@ -19,7 +19,7 @@ class Home:
     def __init__(self, shared: Shared, private_unit: int) -> None:
         self.shared, self.address = shared, shared.address
         self.areas = LogAreas(shared, layout.HOME_SIZE)
-        self._bytes = memory = memoryview(shared.view())[: layout.HOME_SIZE]
+        self._bytes = memory = memoryview(shared.view(0, layout.HOME_SIZE))
         self._words = memory.cast("Q")
         self._table = memory[layout.HOME_TABLE :].cast("i")
         self._guards: list[range] = []

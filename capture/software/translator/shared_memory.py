@@ -71,9 +71,12 @@ class Shared:
     def span(self) -> range:
         return range(self.address, self.address + self.size)
 
-    def view(self, offset: int = 0) -> mmap.mmap:
-        """Our own mapping, from `offset` to the present end."""
-        return mmap.mmap(self._file.fileno(), self.size - offset, offset=offset)
+    def view(self, offset: int = 0, size: int = 0) -> mmap.mmap:
+        """Our own mapping, by default to the present end."""
+        try:
+            return mmap.mmap(self._file.fileno(), size or self.size - offset, offset=offset)
+        except OSError as error:  # this is our own lack, and no reason to single-step the process
+            raise MemoryError if error.errno == errno.ENOMEM else error from None
 
     def grow(self, call: Call, size: int) -> None:
         self._file.truncate(size)

@@ -155,3 +155,12 @@ def test_only_old_leftovers_are_deleted(tmp_path, monkeypatch):
     assert (unfinished.clear_stale(tmp_path), left.exists()) == ([], True)
     monkeypatch.setattr(unfinished, "_STALE", -1)
     assert (unfinished.clear_stale(tmp_path), left.exists(), mine.exists()) == ([], False, True)
+
+
+def test_a_lean_recording_that_was_cut_off_is_recovered(tmp_path):
+    script = "until find . -name '*.pt' -size +8 | grep -q .; do :; done; kill -9 $PPID; sleep 9"
+    arguments = ["--backend=software", "--lean", "-o", "s", "sh", "-c", script]
+    assert "ptcap extract" in ptcap_command("run", *arguments, cwd=tmp_path, status=125).stderr
+    session = ptcap.extract(tmp_path / "ptcap-unfinished-1")
+    assert not session.complete
+    assert ptcap.decode.profile(session).instructions > 1000

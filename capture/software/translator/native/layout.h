@@ -49,14 +49,15 @@
 /* When a system call traps. */
 #define GATE_NEVER 0
 #define GATE_ALWAYS 1
-#define GATE_OPENAT 2   /* if it opens for writing */
-#define GATE_MMAP 3     /* if it maps code, shares a file, or replaces guarded memory */
-#define GATE_MPROTECT 4 /* if it makes code, or changes guarded memory */
-#define GATE_MREMAP 5   /* if it moves guarded memory, or chooses where to */
-#define GATE_RANGE 6    /* if its first two arguments cover guarded memory */
-#define GATE_WRITE 7    /* afterwards, if it was slow and did less than its third argument */
-#define GATE_VECTOR 8   /* afterwards, if it was slow and did anything */
-#define KNOWN_CALLS 470 /* newer ones always trap */
+#define GATE_ARCH_PRCTL 2 /* unless it sets FS */
+#define GATE_OPENAT 3     /* if it opens for writing */
+#define GATE_MMAP 4       /* if it maps code, shares a file, or replaces guarded memory */
+#define GATE_MPROTECT 5   /* if it makes code, or changes guarded memory */
+#define GATE_MREMAP 6     /* if it moves guarded memory, or chooses where to */
+#define GATE_RANGE 7      /* if its first two arguments cover guarded memory */
+#define GATE_WRITE 8      /* afterwards, if it was slow and did less than its third argument */
+#define GATE_VECTOR 9     /* afterwards, if it was slow and did anything */
+#define KNOWN_CALLS 470   /* newer ones always trap */
 
 #define SLOW_CALL 200000 /* TSC ticks */
 

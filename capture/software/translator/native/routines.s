@@ -94,8 +94,12 @@
     cmp al, GATE_WRITE
     jae .Lcall
     cmp al, GATE_OPENAT
-    jne 1f
-    test dl, 3 /* O_ACCMODE */
+    ja 1f
+    je 8f
+    cmp edi, 0x1002 /* ARCH_SET_FS */
+    je .Lcall
+    jmp .Lgated
+8:  test dl, 3 /* O_ACCMODE */
     jz .Lcall
     jmp .Lgated
 1:  cmp al, GATE_MREMAP
