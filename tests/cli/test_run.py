@@ -211,7 +211,7 @@ def test_a_program_that_makes_itself_undumpable(tmp_path):
     argv = [*unprivileged(), *RUN, "-o", "out", behaviour("obstacles.c"), "undumpable"]
     assert subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout == b"ok\n"
     session = ptcap.load("out")
-    assert "child that only root may read" in session.problems[0].message
+    assert "may be read only by root" in session.problems[0].message
     assert session.mappings[-1].filename == "//anon"
     assert flows(session)
 
