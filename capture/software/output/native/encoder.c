@@ -9,6 +9,7 @@ enum { IP_FULL = 6 }; /* the forms 1 to 3 hold the low 2, 4 and 6 bytes */
 #define MODE_EXEC_64 0x0199
 #define PSB_HALF 0x8202820282028202
 #define PSBEND 0x2302
+#define NO_IP 0x5555555555555555 /* which no address is near */
 
 #define TNT_BATCH 42       /* outcomes gathered before any is written: seven full packets */
 #define MOST_PER_ENTRY 256 /* bytes of packets */
@@ -65,7 +66,7 @@ HOT void put_tnt(struct state *s)
 
 HOT void put_address(struct state *s, unsigned opcode)
 {
-    uint64_t changed = s->has_last_ip ? s->ip ^ s->last_ip : UINT64_MAX;
+    uint64_t changed = s->ip ^ s->last_ip;
     unsigned form = 1 + (changed >> 16 != 0) + (changed >> 32 != 0);
 
     if (form == 3 && (uint64_t)((int64_t)(s->ip << 16) >> 16) != s->ip) {
@@ -75,7 +76,6 @@ HOT void put_address(struct state *s, unsigned opcode)
         put(s, s->ip << 8 | form << 5 | opcode, 1 + 2 * form);
     }
     s->last_ip = s->ip;
-    s->has_last_ip = true;
 }
 
 HOT void put_ip(struct state *s, unsigned opcode)
@@ -105,7 +105,7 @@ static void put_psb_if_due(struct encoder *e, const struct job *job)
         return;
     put_tnt(s);
     e->next_psb = position(e, job) + PSB_PERIOD;
-    s->has_last_ip = false; /* perf would expand a short address against the one before the PSB */
+    s->last_ip = NO_IP; /* perf would expand a short address against the one before the PSB */
     s->return_count = 0;
     e->time++; /* readers take two PSBs of one time for an overlap of snapshots */
     put(s, PSB_HALF, 8);
@@ -307,7 +307,7 @@ static ptrdiff_t room_for_calls(const struct encoder *e)
 }
 
 /* The hot loop: the usual branches of a thread that is all being traced, until a PSB is due. */
-static void follow_plainly(struct encoder *e, struct job *job)
+static __attribute__((noinline)) void follow_plainly(struct encoder *e, struct job *job)
 {
     struct state s = e->state;
     const uint8_t *log = job->log, *log_end = job->log_end - LONG_SIZE;
@@ -321,18 +321,29 @@ static void follow_plainly(struct encoder *e, struct job *job)
         uint32_t word = get32(log);
         unsigned kind = kind_of(word);
 
+        if (__builtin_expect(kind == LOG_NEAR, 1)) {
+            add_outcomes(&s, word >> 1 & 7, word & 1);
+            log += take_branch(e, &s, log, LOG_NEAR);
+            put_tnt_batch(&s);
+            continue;
+        }
         if (kind > LOG_RETURN)
             break;
         add_outcomes(&s, word >> 1 & 7, word & 1);
-        if (kind == LOG_NEAR) {
-            log += take_branch(e, &s, log, LOG_NEAR);
+        if (kind == LOG_INDIRECT) {
+            take_branch(e, &s, log, LOG_INDIRECT);
+            put_target_with_pointer(e, &s, job, LOG_INDIRECT, pointer_of(log, kind));
+            log += LONG_SIZE;
         } else if (kind == LOG_NEAR_CALL) {
             log += take_branch(e, &s, log, LOG_NEAR_CALL);
-        } else {
-            take_branch(e, &s, log, kind);
-            if (kind >= LOG_INDIRECT)
-                put_target_with_pointer(e, &s, job, kind, pointer_of(log, kind));
+        } else if (kind == LOG_RETURN) {
+            take_branch(e, &s, log, LOG_RETURN);
+            put_target_with_pointer(e, &s, job, LOG_RETURN, pointer_of(log, kind));
             log += LONG_SIZE;
+        } else {
+            log += take_branch(e, &s, log, kind);
+            if (kind == LOG_INDIRECT_CALL)
+                put_ip(&s, TIP);
         }
         put_tnt_batch(&s);
     }

@@ -16,9 +16,8 @@ struct range {
 
 /* What changes with nearly every entry. The encoder works on a copy, to keep it in registers. */
 struct state {
-    bool running;     /* whether the thread is in user mode */
-    bool enabled;     /* whether decoders take it to be: PacketEn */
-    bool has_last_ip; /* whether last_ip may be used to shorten an address */
+    bool running; /* whether the thread is in user mode */
+    bool enabled; /* whether decoders take it to be: PacketEn */
     uint64_t ip, last_ip;
     uint64_t tnt; /* branch outcomes not yet written, the oldest in bit tnt_count - 1 */
     unsigned tnt_count;
