@@ -156,3 +156,16 @@ def test_the_library_prints_nothing_and_leaves_signals_alone():
     """
     done = subprocess.run([sys.executable, "-Wall", "-c", script], capture_output=True, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_a_proc_that_says_as_little_as_gvisors(monkeypatch):
+    from ptcap.capture.caller import inherit
+
+    before = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    try:
+        told = inherit.command("true", {})
+        monkeypatch.setattr("ptcap.capture.target.procfs.status", lambda _: {"Name": "python"})
+        assert inherit.command("true", {}) == told
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert signal.SIGUSR1 in told.ignored_signals

@@ -30,7 +30,6 @@ class Process(Protocol):
     pid: int
     returncode: int | None
 
-    def send_signal(self, number: int, /) -> None: ...
     def wait(self) -> int: ...
 
 

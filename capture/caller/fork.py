@@ -29,11 +29,6 @@ class ForkedSupervisor:
             finally:
                 os._exit(1)
 
-    def send_signal(self, number: int) -> None:
-        if self.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
-
     def wait(self) -> int:
         if self.returncode is None:
             try:

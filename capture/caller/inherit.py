@@ -8,7 +8,7 @@ import signal
 from collections.abc import Iterable, Mapping
 
 from ptcap.capture.target import procfs
-from ptcap.capture.target.launch import Command
+from ptcap.capture.target.launch import RT_SIGACTION, Command
 from ptcap.errors import UsageError
 
 Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -35,14 +35,14 @@ def command(
     if not os.path.isdir(directory):
         raise UsageError(f"the working directory {directory} does not exist")
     status = procfs.status(os.getpid())
-    ignored = int(status["SigIgn"], 16)
+    ignored = int(status["SigIgn"], 16) if "SigIgn" in status else _ask_for_ignored()
     return Command(
         argv=arguments,
         env=variables,
         cwd=directory,
         descriptors=descriptors,
         process_group=os.getpgrp(),
-        umask=int(status["Umask"], 8),
+        umask=int(status["Umask"], 8) if "Umask" in status else _ask_for_umask(),
         affinity=os.sched_getaffinity(0),
         blocked_signals=set(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, ()))),
         ignored_signals={n for n in range(1, 65) if ignored >> n - 1 & 1} - _IGNORED_BY_PYTHON,
@@ -60,6 +60,24 @@ def inheritable_descriptors(among: Iterable[int] | None = None) -> dict[int, int
         except OSError:
             continue
     return found
+
+
+def _ask_for_ignored() -> int:
+    """As SigIgn, which gVisor's /proc lacks. Python knows only what it has set itself."""
+    import ctypes
+
+    libc, action, ignored = ctypes.CDLL(None), (ctypes.c_ulong * 4)(), 0
+    for number in range(1, 65):
+        if not libc.syscall(RT_SIGACTION, number, None, action, 8) and action[0] == signal.SIG_IGN:
+            ignored |= 1 << number - 1
+    return ignored
+
+
+def _ask_for_umask() -> int:
+    """Reading it sets it, so a file that another thread makes meanwhile is private."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return umask
 
 
 def _encoded(env: Mapping[str, str] | Mapping[bytes, bytes]) -> dict[bytes, bytes]:

@@ -30,6 +30,14 @@ def fit(places: Sequence[Place], target: Target) -> tuple[Place, ...]:
     return tuple(_fit(place._replace(address=None), maps) for place in places)
 
 
+def refit(places: Sequence[Place], pid: int) -> tuple[Place, ...] | None:
+    """Likewise, now that `pid` has mapped them. None if one would be right for it alone."""
+    maps = procfs.read(pid, "maps")
+    fitted = tuple(place if place.address is not None else _fit(place, maps) for place in places)
+    is_same = [new.address == old.address for new, old in zip(fitted, places, strict=True)]
+    return fitted if maps and all(is_same) else None
+
+
 def _fit(place: Place, maps: bytes) -> Place:
     for area in procfs.parse_executable_areas(maps):
         for span in place.spans([area]):

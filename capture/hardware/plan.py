@@ -69,6 +69,12 @@ class Plan:
         return not self.options.per_thread and bool(self.config.terms.get("tsc"))
 
     @property
+    def has_rare_times(self) -> bool:
+        """Whether the time moves only at a PSB, and when tracing restarts."""
+        terms = self.config.terms
+        return bool(terms.get("tsc")) and not (terms.get("mtc") or terms.get("cyc"))
+
+    @property
     def filter_text(self) -> str | None:
         """The filters as perf and the kernel spell them, if their paths allow it."""
         if not self.filters:

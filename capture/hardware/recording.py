@@ -11,11 +11,13 @@ from ptcap.capture.hardware import shortfalls
 from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import MapError
 from ptcap.capture.hardware.trace_writer import TraceWriter
+from ptcap.capture.hardware.watch.event_copies import EventCopies, SwapGuard
 from ptcap.capture.hardware.watch.generated_code import GeneratedCode, needs_copying
 from ptcap.capture.hardware.watch.process_watcher import (
     Ended,
     Execed,
     Mapped,
+    News,
     ProcessWatcher,
     Started,
 )
@@ -41,11 +43,14 @@ class HardwareRecording:
         self._processes: set[int] = set()
         self._finished = False
         target = job.target
+        self._is_inherited = target.mode != "region" and not plan.options.per_thread
         if plan.trigger and target.mode == "run" and not target.seized:
             raise explain_ptrace_denial(None)
         with contextlib.ExitStack() as undo:
             self._watcher = self._open_watcher()
             undo.callback(self._watcher.close)
+            self._guard, self._copies = self._watch_copies()
+            undo.callback(self._guard.close)
             self._writer = open_writer(job, plan)
             undo.callback(self._writer.finish)
             with contextlib.suppress(OSError):
@@ -116,12 +121,14 @@ class HardwareRecording:
         self._finished = True
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._watcher.close)
+            cleanup.callback(self._guard.close)
             cleanup.callback(self._stops.release)
             try:
                 self._stops.hold()
             finally:
                 self._writer.finish()
             self._take_news()
+            self._judge_copies()
             self._facts.has_clock = self._watcher.has_clock
             self._generated.finish()
 
@@ -136,6 +143,49 @@ class HardwareRecording:
             ) from None
         except OSError as error:
             raise shortfalls.explain_refusal(error, self._job) from None
+
+    def _watch_copies(self) -> tuple[SwapGuard, EventCopies | None]:
+        target, plan = self._job.target, self._plan
+        if not plan.filters and not plan.has_rare_times:
+            return SwapGuard(()), None
+        try:
+            threads = target.threads()
+            copies = EventCopies(plan.filters, target.pid, threads, self._areas())
+            return SwapGuard(threads if self._is_inherited else ()), copies
+        except OSError as error:
+            raise shortfalls.explain_refusal(error, self._job) from None
+
+    def _areas(self) -> list[procfs.Area]:
+        try:
+            return procfs.executable_areas(self._job.target.tid)
+        except OSError:
+            return []
+
+    def _follow_copies(self, copies: EventCopies, batch: list[News]) -> None:
+        for news in batch:
+            if self._is_inherited or not isinstance(news, Started):
+                copies.follow(news)
+        for news in batch:
+            if isinstance(news, Ended) and not procfs.is_alive(news.pid):
+                copies.forget(news.pid)
+        if (pid := copies.stale_pid) and not self._finished:
+            copies.stale_pid = None
+            if self._writer.set_filter_again(pid):
+                copies.refreshed()
+            else:
+                self._facts.stayed_unfiltered = True
+
+    def _judge_copies(self) -> None:
+        if not (copies := self._copies):
+            return
+        if self._job.target.mode == "region":  # there is no news of what other threads map
+            for area in self._areas():
+                copies.follow(Mapped(0, self._job.target.pid, 0, area))
+        facts = self._facts
+        facts.unfiltered, facts.lost_news = copies.unfiltered, copies.is_unsure
+        facts.stayed_unfiltered |= copies.stale_pid is not None
+        facts.swapped = copies.may_swap and not self._guard.covers_all
+        facts.traded = copies.may_trade and not self._guard.covers_all
 
     def _let_target_go(self) -> None:
         target = self._job.target
@@ -157,7 +207,10 @@ class HardwareRecording:
             self._generated.copy(tid)
 
     def _take_news(self) -> None:
-        for news in self._watcher.news():
+        batch = self._watcher.news()
+        if self._copies:
+            self._follow_copies(self._copies, batch)
+        for news in batch:
             match news:
                 case Mapped(_, pid, _, area):
                     self._processes.add(pid)  # in case the news of its start was lost

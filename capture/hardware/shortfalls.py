@@ -24,6 +24,11 @@ class Facts:
     triggered: bool = False
     has_clock: bool = True
     escaped: set[int] = field(default_factory=set)  # processes that outlived their events
+    unfiltered: set[int] = field(default_factory=set)  # threads whose filter missed its code
+    stayed_unfiltered: bool = False  # for longer than it took to set the filter again
+    swapped: bool = False  # whether the kernel may have swapped two tasks' events
+    traded: bool = False  # and with them their filters
+    lost_news: bool = False
 
 
 def problems(job: Job, plan: Plan, facts: Facts, failure: Problem | None) -> Iterator[Problem]:
@@ -50,6 +55,15 @@ def problems(job: Job, plan: Plan, facts: Facts, failure: Problem | None) -> Ite
             "follow, in its own process or in new ones",
             remedy="leave out --per-thread",
         )
+    if plan.filters:
+        yield from _filter_gaps(facts)
+    if plan.has_rare_times and facts.swapped:
+        yield Problem(
+            "mixed-threads",
+            "this kernel switches between related threads with no timestamp in the trace, so "
+            "some of what one ran may be credited to another",
+            remedy="add --pt mtc=1 if the CPU has it, or use Linux 6.12 or later",
+        )
     timed = plan.config.terms.get("tsc")
     if not options.per_thread and facts.threads + started > 1 and not (timed and facts.has_clock):
         cause = (
@@ -61,6 +75,24 @@ def problems(job: Job, plan: Plan, facts: Facts, failure: Problem | None) -> Ite
             f"between them, as {cause}",
             remedy="use a host whose TSC is stable" if timed else "add --pt tsc=1",
         )
+
+
+def _filter_gaps(facts: Facts) -> Iterator[Problem]:
+    remedy = "run the filtered program itself, leave out --filter, or pass --backend software"
+    if tids := sorted(facts.unfiltered):
+        who = f"{plural(len(tids), 'thread')} ({', '.join(map(str, tids[:8]))})"
+        if facts.stayed_unfiltered:
+            how = "so what they ran of the filtered code may be missing"
+        else:
+            how = "until ptcap did, so their first moments in the filtered code may be missing"
+        message = f"the kernel did not pass the filter on to {who}, {how}"
+        yield Problem("filter-gap", message, remedy=remedy)
+    elif facts.lost_news:
+        message = "the target started or mapped too much at once to tell that the filter kept up"
+        yield Problem("filter-gap", message, remedy=remedy)
+    if facts.traded:
+        message = "this kernel lets related processes trade filters, so trace may be missing"
+        yield Problem("filter-gap", message, remedy=f"use Linux 6.12 or later; or {remedy}")
 
 
 def explain_no_trace(job: Job, plan: Plan, failure: Problem | None) -> PtcapError:

@@ -33,6 +33,9 @@ class TraceWriter(Protocol):
 
     def resume(self) -> None: ...
 
+    def set_filter_again(self, pid: int) -> bool:
+        """Have every task look for the filtered code anew, which `pid` has. False if it cannot."""
+
     def reaped(self, pid: int, status: int) -> None:
         """Learn of a child of this process that something else has waited for."""
 

@@ -69,21 +69,25 @@ def explain_open_failure(code: int, *, kernel: bool = False, pid: int = 0) -> Un
             f"the kernel refused the Intel PT event ({reason})",
             remedy="try without --pt, and see `ptcap doctor` for what this CPU supports",
         )
+    paranoid, highest = machine.setting("perf_event_paranoid") or 0, 1 if kernel else 2
     if _filtered_perf_event_open():
-        return _explain_filter("perf_event_open", "PERFMON")
+        blocked = _explain_filter("perf_event_open", "PERFMON")
+        if paranoid > 2 and not machine.has_capability(machine.CAP_SYS_ADMIN):
+            blocked.remedy = f"{blocked.remedy}; and {_lower_paranoid(highest)}"
+        return blocked
     if code == errno.ENOSYS:
         return UnavailableError(
             "this kernel has no perf_event_open", remedy="boot a kernel with CONFIG_PERF_EVENTS"
         )
-    paranoid, highest = machine.setting("perf_event_paranoid") or 0, 1 if kernel else 2
-    if paranoid > highest and not machine.has_capability(
-        machine.CAP_PERFMON, machine.CAP_SYS_ADMIN
-    ):
+    # Levels above 2 come from a patch of Debian's, which takes no CAP_PERFMON for an answer.
+    enough = [machine.CAP_SYS_ADMIN, *([machine.CAP_PERFMON] if paranoid <= 2 else [])]
+    if paranoid > highest and not machine.has_capability(*enough):
         forbidden = "tracing the kernel" if paranoid == 2 else "perf events"
+        despite = ", even with CAP_PERFMON" * machine.has_capability(machine.CAP_PERFMON)
         return UnavailableError(
-            f"kernel.perf_event_paranoid is {paranoid}, which denies {forbidden} to this user",
-            remedy=f"sudo sysctl kernel.perf_event_paranoid={highest}"
-            + (" on the container's host" if machine.in_container() else ""),
+            f"kernel.perf_event_paranoid is {paranoid}, which denies {forbidden} to this user"
+            + despite,
+            remedy=_lower_paranoid(highest),
         )
     if pid and (denial := _explain_owner(pid)):
         return denial
@@ -135,6 +139,11 @@ def explain_yama(*, own_child: bool) -> UnavailableError | None:
         f"Yama lets this user trace {allowed} (kernel.yama.ptrace_scope is {scope})",
         remedy=f"use sudo, or sudo sysctl kernel.yama.ptrace_scope={highest}",
     )
+
+
+def _lower_paranoid(level: int) -> str:
+    where = " on the container's host" * machine.in_container()
+    return f"sudo sysctl kernel.perf_event_paranoid={level}{where}"
 
 
 def _explain_owner(pid: int) -> UnavailableError | None:

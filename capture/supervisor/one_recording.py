@@ -20,7 +20,7 @@ from ptcap.capture.target.open_files import OpenFiles
 from ptcap.capture.target.process import Target
 from ptcap.errors import NoTraceError, PtcapError, RecordingError, SessionError
 from ptcap.reader.build.from_capture import build_session
-from ptcap.reader.build.origin import Origin
+from ptcap.reader.build.origin import FoundMapping, Origin
 from ptcap.reader.model import Mapping
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import unfinished
@@ -89,6 +89,9 @@ class Supervision:
             mappings, limit = self._note_mappings(), self._size_limit()
             self._recording = recording = backend.start(job)
             try:
+                if mappings and target.mode == "attach":  # it has run on while perf started
+                    with contextlib.suppress(OSError, PtcapError):
+                        mappings += self._note_mappings()
                 found = self._record(recording, limit)
                 path = self._save(staging, self._origin(found, mappings, store))
             except PtcapError:
@@ -110,7 +113,7 @@ class Supervision:
         argv = request.command.argv if request.command else self._target.argv
         return Staging.numbered(argv[0], Path(request.directory))
 
-    def _note_mappings(self) -> list[Mapping]:
+    def _note_mappings(self) -> list[FoundMapping]:
         """Open what is mapped now: it may be deleted later, and perf overlooks some names."""
         target = self._target
         if target.mode == "run" and not target.seized:
@@ -121,14 +124,14 @@ class Supervision:
             if target.mode == "run":
                 return []
             raise explain_ptrace_denial(target.pid) from None
-        first: dict[str, Mapping] = {}
+        found = []
         for area in areas:
             if area.is_file:
                 self._files.open(target.tid, area)
                 where = (area.start, area.end - area.start, area.offset, area.prot, area.flags)
-                name = os.fsdecode(area.name)
-                first.setdefault(name, Mapping(target.pid, target.pid, *where, name))
-        return list(first.values()) if self._backend_name == "perf" else []
+                mapping = Mapping(target.pid, target.pid, *where, os.fsdecode(area.name))
+                found.append(FoundMapping(mapping, area.device, area.inode))
+        return found if self._backend_name == "perf" else []
 
     def _size_limit(self) -> int:
         space = os.statvfs(self._folder)
@@ -254,7 +257,7 @@ class Supervision:
         size = self._recording.size if self._recording else self._size
         self._channel.send(Live(self._target.pid, self._backend_name, size, str(self._folder)))
 
-    def _origin(self, found: Findings, mappings: list[Mapping], store: Path | None) -> Origin:
+    def _origin(self, found: Findings, mappings: list[FoundMapping], store: Path | None) -> Origin:
         target = self._target
         target.poll()
         no_trace = found.no_trace

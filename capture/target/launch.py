@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from ptcap.errors import LaunchError
 
 _SIGNALS = frozenset(range(1, 65)) - {signal.SIGKILL, signal.SIGSTOP}
-_RT_SIGACTION = 13
+RT_SIGACTION = 13
 
 
 class Command(NamedTuple):
@@ -88,7 +88,7 @@ def _become(command: Command, channel: int) -> NoReturn:
         for number in _SIGNALS:
             # SIG_IGN is 1 and SIG_DFL 0. glibc's wrapper would refuse its own two signals.
             action = bytes([number in command.ignored_signals]) + bytes(31)
-            _libc().syscall(_RT_SIGACTION, number, action, None, 8)
+            _libc().syscall(RT_SIGACTION, number, action, None, 8)
         if command.process_group:
             os.setpgid(0, command.process_group)
         _set_mask(command.blocked_signals)

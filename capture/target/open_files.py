@@ -31,8 +31,12 @@ class OpenFiles:
                 self._hold_root(tid, os.fsdecode(area.name))
         return self._descriptors.get(key)
 
-    def by_name(self) -> dict[str, int]:
-        return {os.fsdecode(key[0]): held for key, held in reversed(self._descriptors.items())}
+    def by_name(self) -> dict[str, list[int]]:
+        """Several files have one name if it was replaced, or is also used in a container."""
+        files: dict[str, list[int]] = {}
+        for (name, _, _), descriptor in self._descriptors.items():
+            files.setdefault(os.fsdecode(name), []).append(descriptor)
+        return files
 
     def close(self) -> None:
         while self._descriptors:

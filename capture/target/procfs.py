@@ -81,14 +81,23 @@ def open_area(pid: int, area: Area) -> int | None:
         with contextlib.suppress(OSError):
             routes += [entry.path for entry in os.scandir(f"/proc/{pid}/fd".encode())]
     for route in routes:
-        try:
-            found = os.stat(route)
-            # An overlay file system shows the mapping and the path on different devices.
-            if stat.S_ISREG(found.st_mode) and found.st_ino == area.inode:
+        with contextlib.suppress(OSError):
+            if maps_file(area, route):
                 return os.open(route, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError:
-            continue
     return None
+
+
+def maps_file(area: Area, path: str | bytes) -> bool:
+    """Whether the area maps the file at `path`. Another file system's may have the same inode."""
+    found = os.stat(path)
+    if not stat.S_ISREG(found.st_mode) or found.st_ino != area.inode:
+        return False
+    if found.st_dev == area.device:
+        return True
+    from ptcap.reader.build.image_search import is_also_on
+
+    with open(path, "rb", buffering=0) as file:
+        return is_also_on(file.fileno(), os.major(area.device), os.minor(area.device))
 
 
 def threads(pid: int) -> list[int]:

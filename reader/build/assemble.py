@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ptcap import __version__
+from ptcap.reader.build.image_search import DELETED
 from ptcap.reader.build.images import Images
 from ptcap.reader.build.split_recording import Mapped, SplitRecording
+from ptcap.reader.build.untimed import untimed_code
 from ptcap.reader.files import Checksum, NewFile, checksum_of
-from ptcap.reader.model import KERNEL_PID, Mapping, Target
+from ptcap.reader.model import KERNEL_PID, SOFTWARE_CPU, Mapping, Target, is_generated
+from ptcap.reader.perfdata.records import INODE
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 
 if TYPE_CHECKING:
-    from ptcap.reader.build.origin import Origin
+    from ptcap.reader.build.origin import FoundMapping, Origin
 
 CLOCK_TICK = 10_000_000  # ns by which a file's times can lag
 ROWS_PER_WRITE = 1000
@@ -46,6 +50,8 @@ def assemble(
         files[str(path.relative_to(directory))] = checksum_of(path)
 
     problems = [*(origin.problems if origin else ()), *recording.problems, *images.problems()]
+    if recording.cpu != SOFTWARE_CPU:  # which gives the time at each change
+        problems += untimed_code(recording.config, recording.clock, mappings, recording.task_events)
     has_kernel = any(m.image for m in mappings if m.pid == KERNEL_PID)
     reported = any(problem.kind == "missing-kernel" for problem in problems)
     if recording.config.kernel and not (has_kernel or reported):
@@ -99,16 +105,34 @@ def _write_rows(path: Path, rows: Sequence[Any]) -> Checksum:
     return file.checksum
 
 
-def _add_extra_mappings(recording: SplitRecording, extra: Iterable[Mapping]) -> None:
-    known = {(m.pid, m.addr, m.filename.replace("\\012", "\n")) for _, m, _ in recording.mapped}
-    added = [
-        Mapped(0, mapping._replace(time=0), None)
-        for mapping in extra
-        if (mapping.pid, mapping.addr, mapping.filename.replace("\\012", "\n")) not in known
-    ]
+def _add_extra_mappings(recording: SplitRecording, extra: Sequence[FoundMapping]) -> None:
+    """Add those that perf overlooked, and tell which files the others are.
+
+    For what was mapped before it started, perf gives the build-id of whatever is at that path
+    in its own file system. That is another file if the target is in a container.
+    """
+    if not extra:
+        return
+    inodes = {
+        _key(m): INODE.pack(os.major(dev), os.minor(dev), inode, 0) for m, dev, inode in extra
+    }
+    for index, (time, mapping, _) in enumerate(recording.mapped):
+        is_file = mapping.filename.startswith("/") and not is_generated(mapping.filename)
+        # With one stream for each thread, perf may give the kernel's own records no time either.
+        is_early = not time if recording.last_time else _key(mapping) in inodes
+        if is_early and is_file and mapping.pid != KERNEL_PID:
+            inode = inodes.get(_key(mapping), bytes(INODE.size))
+            recording.mapped[index] = Mapped(0, mapping._replace(build_id=None), inode)
+    known = {_key(mapping) for _, mapping, _ in recording.mapped}
+    lacking = {_key(found.mapping): found.mapping for found in extra}
+    added = [Mapped(0, m, inodes[key]) for key, m in lacking.items() if key not in known]
     recording.mapped[:0] = added
     events = recording.task_events
     events[:] = [event._replace(mappings=event.mappings + len(added)) for event in events]
+
+
+def _key(mapping: Mapping) -> tuple[int, int, str]:
+    return mapping.pid, mapping.addr, mapping.filename.replace("\\012", "\n").removesuffix(DELETED)
 
 
 def _attach_images(

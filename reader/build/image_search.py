@@ -6,7 +6,7 @@ import contextlib
 import errno
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
@@ -20,6 +20,7 @@ from ptcap.units import format_size
 DELETED = " (deleted)"
 MAX_LINKS = 40
 MAX_IMAGE = 16 << 30
+_OVERLAYFS = 0x794C7630
 
 
 class Wanted(NamedTuple):
@@ -45,8 +46,8 @@ class Search(NamedTuple):
     same_kernel: bool = False  # on the same host
     root: Path | None = None
     vouched: bool = False  # the user says that `root` has the recording machine's files
-    open_files: Mapping[str, int] = MappingProxyType({})
     roots: Mapping[str, int] = MappingProxyType({})
+    open_files: Mapping[str, Sequence[int]] = MappingProxyType({})
     caches: tuple[Path, ...] = ()  # laid out as perf's ~/.debug
 
     def find(self, wanted: Wanted, mapped_by: int | None) -> io.FileIO | Rejected:
@@ -78,9 +79,8 @@ class Search(NamedTuple):
         name = wanted.filename.removesuffix(DELETED)
         # perf spells a newline this way in the mappings that it takes from /proc.
         names = list(dict.fromkeys((wanted.filename, name, name.replace("\\012", "\n"))))
-        yield from (
-            (self.open_files[n], False) for n in (*names, name + DELETED) if n in self.open_files
-        )
+        for held_as in (*names, name + DELETED):
+            yield from ((descriptor, False) for descriptor in self.open_files.get(held_as, ()))
         if not (wanted.build_id or wanted.inode):  # then nothing shows that it is not a successor
             names = [n for n in names if wanted.filename.endswith(DELETED) == n.endswith(DELETED)]
         if name.startswith("/"):
@@ -112,10 +112,11 @@ class Search(NamedTuple):
         local = self.ours or self.same_host
         unchecked = Rejected("cannot be checked, as the recording gives no build-id for it")
         if wanted.inode:
-            # An overlay or a subvolume reports another device than the kernel records.
             major, minor, inode, _ = INODE.unpack(wanted.inode)
             same_device = (major, minor) == (os.major(status.st_dev), os.minor(status.st_dev))
-            if inode != status.st_ino or not (local or same_device):
+            if inode != status.st_ino or not (
+                same_device or (local and is_also_on(file.fileno(), major, minor))
+            ):
                 return Rejected("was replaced after it was mapped", True) if local else unchecked
         elif not self.ours:
             return unchecked
@@ -125,6 +126,27 @@ class Search(NamedTuple):
         if (status.st_mtime_ns if held else status.st_ctime_ns) > mapped_by:
             return Rejected("was changed after it was mapped", changed=True)
         return None
+
+
+def is_also_on(descriptor: int, major: int, minor: int) -> bool:
+    """Whether a mapping of this file could name that device, though `stat` names another.
+
+    So it is in a subvolume, which a mapping of our own shows. Of a file on an overlay, the kernel
+    gives perf the device beneath, which nothing here can check.
+    """
+    import ctypes
+    import mmap
+
+    file_system = (ctypes.c_long * 32)()  # struct statfs, which begins with the type
+    if not ctypes.CDLL(None).fstatfs(descriptor, file_system) and file_system[0] == _OVERLAYFS:
+        return True
+    with contextlib.suppress(OSError, ValueError):
+        with mmap.mmap(descriptor, 1, access=mmap.ACCESS_COPY) as view:
+            start = b"%08x-" % ctypes.addressof(ctypes.c_char.from_buffer(view))
+            lines = Path("/proc/self/maps").read_bytes().split(b"\n")
+        device = b"%02x:%02x" % (major, minor)
+        return any(line.startswith(start) and line.split()[3] == device for line in lines)
+    return False
 
 
 def spellings(build_id: str) -> list[str]:

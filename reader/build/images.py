@@ -167,7 +167,7 @@ class Images:
                 self._adopt(sizes)
 
     def _keep_jitdump(self, filename: str) -> Path | None:
-        descriptor = self._search.open_files.get(filename)
+        descriptor = next(iter(self._search.open_files.get(filename, ())), None)
         if filename not in self._by_file and descriptor is not None:
             name = self._new_name(filename)
             mode = os.fstat(descriptor).st_mode & 0o666 | 0o600
@@ -179,6 +179,10 @@ class Images:
         offset = offset_of(self._kcore, mapping.addr)
         if offset is None:
             return mapping
+        if not mapping.filename.startswith("[kernel."):  # perf gives a module's size with its data
+            ends = (s.vaddr + s.filesz for s in self._kcore if s.vaddr <= mapping.addr)
+            end = min(end for end in ends if end > mapping.addr)
+            mapping = mapping._replace(len=min(mapping.len, end - mapping.addr))
         return mapping._replace(image=Path(layout.KCORE), image_offset=offset)
 
     def _saved(self, mapping: Mapping) -> SavedCode | None:

@@ -15,6 +15,14 @@ if TYPE_CHECKING:
     from ptcap.reader.build.streams import Streams
 
 
+class FoundMapping(NamedTuple):
+    """A line of /proc/PID/maps."""
+
+    mapping: Mapping
+    device: int
+    inode: int
+
+
 class SavedCode(NamedTuple):
     """The bytes of memory that no file backs are at `offset` of `file`, which is in images/.
 
@@ -53,15 +61,15 @@ class Origin(NamedTuple):
     no_trace: PtcapError | None = None
     """What to raise if the recording is empty, where capture knows the likely causes."""
 
-    open_files: abc.Mapping[str, int] = MappingProxyType({})
+    open_files: abc.Mapping[str, abc.Sequence[int]] = MappingProxyType({})
     """Descriptors by mapped name, opened while the target lived. Capture closes them."""
     roots: abc.Mapping[str, int] = MappingProxyType({})
     """Likewise, the root directory of the process that mapped it, where that is not ours."""
     root: Path | None = None
     """Where the target's file system is seen from here."""
     saved_code: abc.Sequence[SavedCode] = ()
-    extra_mappings: abc.Sequence[Mapping] = ()
-    """From /proc/PID/maps, before anything ran. Those that perf.data lacks are added."""
+    extra_mappings: abc.Sequence[FoundMapping] = ()
+    """From /proc/PID/maps, before anything ran. They complete and correct what perf found."""
     kcore: Path | None = None
     kallsyms: Path | None = None
     """Copies, in place of those that `perf record --kcore` puts in its directory."""

@@ -25,7 +25,8 @@ class VirtualPmu:
 
     `trace` is what each buffer is fed: bytes, a file (`{cpu}` in its name gives each CPU its
     own), or a dict of bytes by CPU. `rate` is in bytes per millisecond that the target runs; by
-    default the whole trace is due at once.
+    default the whole trace is due at once. `before_6_12` refuses what kernels then did: an
+    inherited event that samples its own count.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class VirtualPmu:
         lossy=False,
         no_tsc=False,
         open_errno=0,
+        before_6_12=False,
         caps=None,
     ):
         if loop and not rate:
@@ -51,6 +53,7 @@ class VirtualPmu:
         self.sysfs = build_sysfs(directory / "sys", caps or {})
         self.trace = _store(trace, directory)
         switches = dict(rate=rate, loop=loop, lossy=lossy, no_tsc=no_tsc, open_errno=open_errno)  # noqa: C408
+        switches["before_6_12"] = before_6_12
         self.variables = {
             "LD_PRELOAD": ":".join(filter(None, [str(library()), os.environ.get("LD_PRELOAD")])),
             "SYSFS_PATH": str(self.sysfs),

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from ptcap.capture.backend import Job
-from ptcap.capture.hardware import shortfalls
+from ptcap.capture.hardware import address_filters, shortfalls
 from ptcap.capture.hardware.backend import HardwareBackend
 from ptcap.capture.hardware.direct import preamble
 from ptcap.capture.hardware.direct.perf_events import Event, PerfEvents, demand_of
@@ -17,7 +17,7 @@ from ptcap.capture.hardware.plan import Plan
 from ptcap.capture.hardware.rings import Pieces, Ring
 from ptcap.capture.hardware.sampling import EVENTS
 from ptcap.capture.host._native import read_tsc
-from ptcap.capture.host.perf_event import IOC_DISABLE, IOC_ENABLE
+from ptcap.capture.host.perf_event import IOC_DISABLE, IOC_ENABLE, IOC_SET_FILTER
 from ptcap.capture.options import Mode
 from ptcap.errors import OutputError, UsageError
 from ptcap.reader.perfdata import writer
@@ -73,6 +73,7 @@ class DirectWriter:
         self.failure: Problem | None = None
         self.size = 0
         self._plan = plan
+        self._filters = plan.filters
         self._tracing = False
         self._unsettled: set[Ring] = set()  # drained last time round
         self._snapshots: dict[Ring, int] = {}  # a hash of the last
@@ -124,6 +125,18 @@ class DirectWriter:
         if not self.failure:
             self._tracing = True
             _control(self._events.trace.events, IOC_ENABLE)
+
+    def set_filter_again(self, pid: int) -> bool:
+        try:
+            if not (places := address_filters.refit(self._filters, pid)):
+                return False
+            with address_filters.for_kernel(places, pid) as ranges:
+                for event in self._events.trace.events:
+                    fcntl.ioctl(event.descriptor, IOC_SET_FILTER, bytearray(ranges + b"\0"))
+        except (OSError, UsageError):  # the process or the file is gone
+            return False
+        self._filters = places
+        return True
 
     def reaped(self, pid: int, status: int) -> None:
         """We have no children."""

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import signal
+from typing import TYPE_CHECKING
 
 from ptcap.capture.backend import Job
 from ptcap.capture.hardware import shortfalls
@@ -19,10 +20,15 @@ from ptcap.capture.hardware.watch.process_watcher import ProcessWatcher
 from ptcap.capture.host import machine, perf_tool, probes
 from ptcap.capture.host.backend_choice import with_way_out
 from ptcap.capture.options import Mode
+from ptcap.capture.target import procfs
+from ptcap.capture.target.process import Target
 from ptcap.errors import PtcapError, RecordingError, UnavailableError, UsageError
 from ptcap.reader.perfdata.event_attr import Flag
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
+
+if TYPE_CHECKING:
+    from ptcap.capture.target.code_places import Place
 
 _RINGS_REFUSED = re.compile(r"Permission error mapping pages|failed to mmap")
 _WRITE_FAILED = re.compile(r"failed to write[^\n]*|No space left on device|Disk quota exceeded")
@@ -93,6 +99,9 @@ class PerfWriter:
     def resume(self) -> None:
         self._perf.ask("enable")
 
+    def set_filter_again(self, pid: int) -> bool:
+        return False  # perf takes no such command
+
     def reaped(self, pid: int, status: int) -> None:
         self._perf.reaped(pid, status)
 
@@ -138,7 +147,7 @@ def _command(job: Job, plan: Plan, sizes: Sizes) -> list[str]:
         event = f"{{{event},{plan.sampling.event(kernel=options.kernel)}}}"
     command = [perf.path, "record", "-e", event]
     if plan.filters:
-        command += ["--filter", _filter(plan)]
+        command += ["--filter", _filter(plan, job.target)]
     if plan.sampling:
         command.append(f"--aux-sample={plan.sampling.size}")
     if options.last:
@@ -165,25 +174,34 @@ def _command(job: Job, plan: Plan, sizes: Sizes) -> list[str]:
     ]
 
 
-def _filter(plan: Plan) -> str:
+def _filter(plan: Plan, target: Target) -> str:
     for place in plan.filters:
         if place.address is not None:
             raise UsageError(
                 f"perf cannot filter on that part of {place.path}, which is also mapped as data",
                 remedy=_USE_DIRECT,
             )
-        with contextlib.suppress(OSError):
-            if os.stat(place.path).st_ino == place.inode:
-                continue
-        raise UsageError(
-            f"perf cannot reach {place.path}, which is deleted or in a container",
-            remedy=_USE_DIRECT,
-        )
+        if not _is_at_its_path(place, target):
+            raise UsageError(
+                f"perf cannot reach {place.path}, which is deleted or in a container",
+                remedy=_USE_DIRECT,
+            )
     if not plan.filter_text:
         raise UsageError(
             "perf cannot filter on a file whose path has a space or a comma", remedy=_USE_DIRECT
         )
     return plan.filter_text
+
+
+def _is_at_its_path(place: Place, target: Target) -> bool:
+    areas: list[procfs.Area] = []
+    with contextlib.suppress(OSError):
+        areas = list(filter(place.is_in, procfs.executable_areas(target.tid)))
+    try:
+        is_same = os.stat(place.path).st_ino == place.inode
+        return is_same and all(procfs.maps_file(area, place.path) for area in areas[:1])
+    except OSError:
+        return False
 
 
 def _start(job: Job, plan: Plan, demand: Demand) -> PerfProcess:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 import struct
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from ptcap.reader.session import layout
 
 _ELF_HEADER, _PROGRAM_HEADER = struct.Struct("<16sHHIQQQIHHHHHH"), struct.Struct("<II6Q")
 _ET_CORE, _EM_X86_64, _PT_LOAD, _PF_RX = 4, 62, 1, 5
+_MODULE_SYMBOL = re.compile(rb"^([0-9a-f]+) (.) \S+\t(\[.*\])$", re.MULTILINE)
 
 
 class Text(NamedTuple):
@@ -32,9 +35,8 @@ class Kernel:
         self._symbols = _read("proc/kallsyms")
         start, end = self._address(b"_text"), self._address(b"_etext")
         self.texts = [Text(b"[kernel.kallsyms]_text", start, end - start)] if start < end else []
-        for line in _read("proc/modules").splitlines() if self.texts else ():
-            name, size, _, _, _, address, *_ = line.split()
-            self.texts.append(Text(b"[%s]" % name, int(address, 16), int(size)))
+        if self.texts:
+            self.texts += _module_texts(_read("proc/modules"), self._symbols)
 
     def save(self, directory: Path) -> Findings:
         """Copy its symbols and code into the session, or say why not."""
@@ -73,6 +75,23 @@ class Kernel:
                 file.write(_headers([text for text, _ in parts]))
                 for text, offset in parts:
                     file.writelines(blocks_of(kcore.fileno(), offset, offset + text.size))
+
+
+def _module_texts(modules: bytes, symbols: bytes) -> Iterator[Text]:
+    """/proc/modules gives where a module's text starts, but the size of all its parts.
+
+    From Linux 6.4 those lie apart. So a text ends where anything else begins.
+    """
+    rows = [line.split() for line in modules.splitlines()]
+    claims = [Text(b"[%s]" % row[0], int(row[5], 16), int(row[1])) for row in rows]
+    named = sorted((int(at, 16), kind, name) for at, kind, name in _MODULE_SYMBOL.findall(symbols))
+    starts = sorted(claim.start for claim in claims)
+    for name, start, size in claims:
+        end = min([start + size, *starts[bisect_right(starts, start) :][:1]])
+        within = named[bisect_left(named, (start,)) : bisect_left(named, (end,))]
+        code = [at for at, kind, owner in within if owner == name and kind in b"tTwW"]
+        end = next((at for at, _, _ in within if at > max(code[-1:] or [start])), end)
+        yield Text(name, start, end - start)
 
 
 def _headers(texts: list[Text]) -> bytes:

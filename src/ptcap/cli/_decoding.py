@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 LISTED_GAPS = 3  # of each kind
 
+_MISLEADING = ("untimed-code", "mixed-threads")  # nothing is lost, but answers may be wrong
 _REMEDIES = {
     "overflow": "record less at once, as with --filter or --preset coverage",
     "missing-code": "`ptcap info` says why the code was not saved",
@@ -40,7 +41,7 @@ def gap_json(gap: Gap) -> dict[str, object]:
 
 def fault_lines(session: Session) -> list[str]:
     """The files that have changed since they were recorded, and the trace that was lost."""
-    losses = [problem for problem in session.problems if problem.is_loss]
+    losses = [p for p in session.problems if p.is_loss or p.kind in _MISLEADING]
     return _show.problem_lines([*session.checksums.damage(), *losses])
 
 

@@ -70,6 +70,8 @@ class Memory:
         """The region that holds `address`, and where it starts."""
         mapping = self._session.mapping_at(pid, address, time)
         if not mapping or not (mapping.executable or mapping.pid == KERNEL_PID):
+            mapping = self._at_another_time(pid, time, address)
+        if not mapping:
             return _NOWHERE, address
         if mapping.image and self.is_altered(mapping.image):
             mapping = mapping._replace(image=None)
@@ -95,6 +97,21 @@ class Memory:
         if (part := (pid, mapping, start)) not in self._generated:
             self._generated[part] = self._naming.of_generated(pid, mapping, start, size, code)
         return _region_of(*self._generated[part], size, code), start
+
+    def _at_another_time(self, pid: int, time: int | None, address: int) -> Mapping | None:
+        """A processor with no MTC or CYC gives the time seldom, so the trace's may lag far behind.
+
+        With no time at all, the address may be from any of the process's programs.
+        """
+        config = self._session.config
+        if not self._session.is_hardware or (time is not None and (config.mtc or config.cyc)):
+            return None
+        process = self.process(pid)
+        later = process.changes[bisect_right(process.times, time or 0) :]
+        for _, mapping in reversed(process.changes) if time is None else later:
+            if mapping and mapping.executable and mapping.addr <= address < mapping.end:
+                return mapping
+        return None
 
     def join(self, pid: int, time: int | None, address: int) -> Region:
         """A region for the one instruction at `address`, which runs on past the end of its own."""

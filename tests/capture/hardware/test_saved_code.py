@@ -135,6 +135,19 @@ def test_the_kernels_text_and_modules_are_cut_out_of_kcore(tmp_path, monkeypatch
     assert (found.problems, found.kcore.stat().st_mode & 0o077) == ((), 0)
 
 
+def test_a_modules_text_ends_where_anything_else_begins(tmp_path, monkeypatch):
+    """As from Linux 6.4: the sizes count data that lies elsewhere."""
+    modules = [("a", 0x9000, 0x1000), ("b", 0x9000, 0x4000), ("c", 0x2000, 0x20000)]
+    named = [(0x1010, "t", "a"), (0x4010, "T", "b"), (0x5010, "t", "b"), (0x7000, "d", "a")]
+    base = 0xFFFFFFFFC0000000
+    files = {
+        "proc/modules": "\n".join(f"{m} {size} 0 - Live {base + at:#x}" for m, size, at in modules),
+        "proc/kallsyms": KALLSYMS + "".join(f"\n{base + at:x} {k} f\t[{m}]" for at, k, m in named),
+    }
+    mock_machine(monkeypatch, tmp_path, files)
+    assert [text.size for text in Kernel().texts[1:]] == [0x3000, 0x3000, 0x2000]
+
+
 @pytest.mark.parametrize(
     ("symbols", "cause"),
     [(KALLSYMS, "/proc/kcore"), (f"{0:016} T _text\n{0:016} T _etext", "hides its addresses")],

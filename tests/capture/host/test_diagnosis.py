@@ -78,6 +78,13 @@ def test_paranoid_levels(machine, level, kernel, cause, fix):
     assert fix in error.remedy
 
 
+def test_debians_level_3_wants_more_than_cap_perfmon(machine, monkeypatch):
+    machine({PARANOID: 3, ".dockerenv": "", "proc/self/status": f"CapEff:\t{1 << 38:x}"})
+    assert "even with CAP_PERFMON" in diagnosis.explain_open_failure(errno.EACCES).problem
+    monkeypatch.setattr(diagnosis, "_filtered_perf_event_open", lambda: True)
+    assert "perf_event_paranoid=2" in diagnosis.explain_open_failure(errno.EPERM).remedy
+
+
 def test_a_setting_is_changed_on_the_host_of_a_container(machine):
     machine({PARANOID: 3, ".dockerenv": ""})
     assert diagnosis.explain_open_failure(errno.EACCES).remedy.endswith("container's host")

@@ -75,7 +75,7 @@ def per_cpu(cpu_wide):
         if m.filename == "//anon"
     ]
     with source.mappings[0].image.open("rb") as program:
-        held = {source.mappings[0].filename: program.fileno()}
+        held = {source.mappings[0].filename: [program.fileno()]}
         origin = Origin("perf", pid=source.target.pid, saved_code=saved, open_files=held)
         build_session(directory, origin)
     return ptcap.load(directory), flows

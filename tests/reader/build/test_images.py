@@ -7,6 +7,8 @@ import struct
 import subprocess
 import sys
 import tarfile
+import tempfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +17,7 @@ from ptcap.elf.file import build_id_of
 from ptcap.reader import Mapping, Problem
 from ptcap.reader.build.from_capture import Origin, SavedCode, build_session
 from ptcap.reader.build.image_search import own_vdso
+from ptcap.reader.build.origin import FoundMapping
 from ptcap.reader.session.verify import find_damage
 from tests.reader.builder import (
     PID,
@@ -164,7 +167,7 @@ def test_a_deleted_file_is_saved_from_its_descriptor(built, tmp_path):
     builder = mapping(f"{path} (deleted)", stat=path.stat()).comm(b"later", time=HOUR)
     with path.open("rb") as file:
         path.unlink()
-        assert image(built(builder, open_files={str(path): file.fileno()})) == b"code"
+        assert image(built(builder, open_files={str(path): [file.fileno()]})) == b"code"
     session = built(builder, "without")
     assert "deleted before it could be saved" in session.problems[0].message
 
@@ -172,6 +175,15 @@ def test_a_deleted_file_is_saved_from_its_descriptor(built, tmp_path):
 def test_a_replaced_file_is_reported(built, tmp_path):
     session = built(mapping(put(tmp_path / "x.so", b"code"), stat=tmp_path.stat()))
     assert (image(session), kinds(session)) == (None, ["changed-image"])
+
+
+def test_the_same_inode_on_another_device_is_another_file(built):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        file.write(b"code"), file.flush()
+        real = os.stat(file.name)
+        other = SimpleNamespace(st_dev=real.st_dev + 1, st_ino=real.st_ino)
+        assert image(built(mapping(file.name, stat=real))) == b"code"
+        assert image(built(mapping(file.name, stat=other), "other")) is None
 
 
 def test_a_container_has_its_own_root(built, tmp_path):
@@ -208,6 +220,7 @@ def test_our_vdso_serves_only_this_kernel_or_its_build_id(built):
 def test_extra_mappings_fill_in_what_perf_dropped(built, tmp_path):
     path = put(tmp_path / "é", b"code")
     extra = [Mapping(PID, PID, addr, 4096, 0, 5, 2, str(path)) for addr in (4096, HIGH)]
+    extra = [FoundMapping(m, path.stat().st_dev, path.stat().st_ino) for m in extra]
     builder = mapping(path).comm(b"next", time=5, exec=True)
     session = built(builder, extra_mappings=extra)
     assert [(m.addr, m.image.read_bytes()) for m in session.mappings_at(PID, 2)] == [

@@ -91,5 +91,6 @@ __attribute__((constructor)) static void read_settings(void)
     settings.loop = atol(variable("VPMU_LOOP"));
     settings.lossy = atol(variable("VPMU_LOSSY"));
     settings.no_tsc = atol(variable("VPMU_NO_TSC"));
+    settings.before_6_12 = atol(variable("VPMU_BEFORE_6_12"));
     settings.open_errno = atol(variable("VPMU_OPEN_ERRNO"));
 }

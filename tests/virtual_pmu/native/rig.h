@@ -74,7 +74,7 @@ struct event {
 
 extern struct settings {
     char pmu[PATH_MAX], trace[PATH_MAX], state[PATH_MAX];
-    long type, rate, loop, lossy, no_tsc, open_errno;
+    long type, rate, loop, lossy, no_tsc, before_6_12, open_errno;
 } settings;
 
 /* RAW(name, ...) is a system call that goes through none of the hooks. */

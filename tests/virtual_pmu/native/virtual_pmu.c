@@ -16,6 +16,11 @@ HOOK long syscall(long number, ...)
         given[i] = va_arg(arguments, long);
     va_end(arguments);
     attr = (void *)given[0];
+    if (number == SYS_perf_event_open && attr && settings.before_6_12 && attr->inherit &&
+        attr->sample_type & PERF_SAMPLE_READ) {
+        errno = EINVAL;
+        return -1;
+    }
     if (number != SYS_perf_event_open || !attr || !(active() || attr->type == settings.type))
         return raw_syscall(number, given[0], given[1], given[2], given[3], given[4], given[5]);
 
