@@ -19,7 +19,15 @@ EXTENSIONS = [
         f"{name}._native",
         sources=sorted(map(str, folder.glob("native/**/*.[cS]"))),
         depends=sorted(map(str, folder.glob("native/**/*.[hs]"))),
-        extra_compile_args=["-O2", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden"],
+        # Vector loads of fields that were just stored one by one stall the hot loops.
+        extra_compile_args=[
+            "-O2",
+            "-std=gnu11",
+            "-Wall",
+            "-Wextra",
+            "-fvisibility=hidden",
+            "-fno-tree-vectorize",
+        ],
     )
     for name, folder in PACKAGES.items()
     if any(folder.glob("native/**/*.c"))

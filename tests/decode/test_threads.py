@@ -28,7 +28,8 @@ class Turns:
 
 
 def test_a_thread_may_be_let_in_whenever_a_block_is_disassembled(tmp_path, monkeypatch):
-    scene = Scene("a: jz b; b: jnz a; c: js d; nop; d: jns e; nop; e: jo f; nop; f: jno a; syscall")
+    code = "a: jz b; b: jnz a; c: js d; nop; d: jns e; nop; e: jo f; nop; f: jno a; syscall"
+    scene = Scene(code.replace(": ", ": fnop; "))  # which only Python disassembles
     session = scene.session(tmp_path / "s", f"psb:a {'tnt:nTnTnT ' * 300} tnt:nnnnnn tip_pgd")
     turns, disassemble = Turns(), Region.disassemble
 

@@ -87,19 +87,22 @@ ERRATUM_SKD022: int
 ERRATUM_SKL014: int
 ERRATUM_SKZ84: int
 
-_Block: TypeAlias = tuple[bytes, int, int, int, int] | tuple[bytes, int, int, int, int, bytes]
+_Stretch: TypeAlias = tuple[int, int, int] | tuple[int, int, int, bytes]
 
 class Graph:
-    """The blocks of `size` bytes of code. A subclass disassembles them."""
+    """The blocks of `size` bytes from `origin` in an image, of which `code` has those saved."""
 
     size: int
     bytes_held: int
-    def __init__(self, size: int, /) -> None: ...
-    def disassemble(self, offset: int, word_bits: int, /) -> _Block:
-        """The instructions' lengths, the ending, a direct target, the function and the flags.
+    def __init__(self, origin: int, size: int, code: bytes, /) -> None: ...
+    def describe(self, offset: int, /) -> _Stretch:
+        """For how many bytes the rest holds, the function, and the flags of a block at `offset`.
 
         Where inlined calls are frames, each Scope of graph.h follows.
         """
+
+    def disassemble(self, offset: int, limit: int, word_bits: int, /) -> tuple[bytes, int, int]:
+        """As `x86.scan_block`, for a block that `scan_common_block` does not know."""
 
 class _Host(Protocol):
     def locate(self, address: int, straddling: bool, /) -> tuple[Graph, int]:
@@ -246,3 +249,6 @@ def count_packets(data: Buffer, errata: int, /) -> tuple[bytes, int]:
 
 def find_cut(data: Buffer, errata: int, has_branches: bool, /) -> tuple[int, int] | None:
     """The start and the end of the first PSB+ in the midst of running code."""
+
+def scan_common_block(code: bytes, limit: int, /) -> tuple[bytes, int, int] | None:
+    """As `x86.scan_block` for 64-bit code, or None unless all of it is of the commonest kinds."""

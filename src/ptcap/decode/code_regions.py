@@ -17,8 +17,8 @@ from ptcap.decode.stacks.roles import BINDER_STARTS, role_of
 from ptcap.elf import Symbol, SymbolTable, demangle
 from ptcap.elf.file import ProgramHeader, address_of, offset_of
 
-# No block crosses a page, so blocks are the same however the code is cut into mappings.
 PAGE = 4096
+LONGEST_STRETCH = 1 << 32
 CACHE_BYTES = 256 << 20
 BYTES_PER_SYMBOL = 300
 BYTES_PER_ENTRY = 1000
@@ -57,7 +57,7 @@ class Names:
         """The id of the function at `offset`, a block's flags, and how far the function goes."""
         address = offset if self._segments is None else address_of(self._segments, offset)
         if address is None:
-            return self._rest, native.BLOCK_VAGUE, PAGE
+            return self._rest, native.BLOCK_VAGUE, PAGE - offset % PAGE
         symbol = self._table.at(address)
         if not symbol:
             return self._rest, native.BLOCK_VAGUE, self._table.next_after(address) - address
@@ -93,22 +93,23 @@ class Region(native.Graph):
     """`size` bytes from `offset` in an image, of which `code` has as many as were saved."""
 
     def __init__(self, names: Names, offset: int, size: int, code: bytes, flags: int = 0) -> None:
-        super().__init__(size)
+        super().__init__(offset % PAGE, size, code)
         self.names = names
         self.offset = offset
         self.code = code
         self._flags = flags
 
-    def disassemble(self, offset: int, word_bits: int, /) -> native._Block:
+    def describe(self, offset: int, /) -> native._Stretch:
         function, flags, extent = self.names.at(self.offset + offset)
-        limit = min(extent, PAGE - (self.offset + offset) % PAGE)
+        if flags & native.BLOCK_STUB and self.code.startswith(BINDER_STARTS, offset):
+            flags |= native.BLOCK_BINDER
+        return min(extent, LONGEST_STRETCH), function, flags | self._flags
+
+    def disassemble(self, offset: int, limit: int, word_bits: int, /) -> tuple[bytes, int, int]:
         code = self.code[offset : offset + limit + x86.LONGEST_INSTRUCTION]
         if not code or self.code.startswith(_HOLE, offset):
-            return b"", native.ENDS_MISSING, 0, function, flags | self._flags
-        if flags & native.BLOCK_STUB and code.startswith(BINDER_STARTS):
-            flags |= native.BLOCK_BINDER
-        lengths, ending, distance = x86.scan_block(code, limit, word_bits)
-        return lengths, ending, offset + distance, function, flags
+            return b"", native.ENDS_MISSING, 0
+        return x86.scan_block(code, limit, word_bits)
 
     def function_at(self, offset: int) -> Function:
         return self.names.functions[self.names.at(self.offset + offset)[0]]

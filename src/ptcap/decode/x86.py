@@ -43,8 +43,7 @@ def scan_block(code: bytes, limit: int, word_bits: int) -> tuple[bytes, int, int
         size += length
         if ending in _DIRECT:
             target = instruction.near_branch_target
-            if word_bits != 64:
-                target -= target >> word_bits - 1 << word_bits
+            target -= target >> word_bits - 1 << word_bits
             # A call to the next instruction only fetches its address.
             is_fetch = ending == native.ENDS_CALL and target == size
             return bytes(lengths), native.ENDS_JUMP if is_fetch else ending, target

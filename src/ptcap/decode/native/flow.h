@@ -15,6 +15,7 @@
 /* The processor's own stack of return addresses, which lets it compress a RET to one bit. */
 typedef struct {
     uint64_t ring[RETURNS];
+    Block *callers[RETURNS]; /* the block of each call, while the code is unchanged, or NULL */
     unsigned top, depth;
     uint64_t borrowed; /* pops that reached below the start of the piece */
     bool severed;      /* nothing from before the piece is left */
@@ -75,12 +76,58 @@ bool flow_go_on(Flow *flow, Block *block, Walk *walk);
 bool flow_reach(Flow *flow, uint64_t ip);
 void flow_take_bits(Flow *flow);
 void flow_take_target(Flow *flow);
-bool returns_pop(Returns *returns, uint64_t *address);
-void returns_push(Returns *returns, uint64_t address);
+
+/* quick.c */
+void flow_go_quickly(Flow *flow, Walk *walk);
 
 /* flow.c */
 Stop flow_run(Flow *flow);
 void flow_leave_thread(Flow *flow);
+
+/* Pass a block at `ip`, unless that shows the walk to be endless. */
+static inline bool walk_goes_on(Walk *walk, uint64_t ip, unsigned instructions)
+{
+    if ((walk->steps && ip == walk->mark) || walk->instructions + instructions > LONGEST_WALK)
+        return false;
+    walk->mark = walk->steps & (walk->steps - 1) ? walk->mark : ip;
+    walk->instructions += instructions;
+    walk->steps++;
+    return true;
+}
+
+static inline void returns_push(Returns *returns, uint64_t address, Block *caller)
+{
+    returns->callers[returns->top % RETURNS] = caller;
+    returns->ring[returns->top++ % RETURNS] = address;
+    if (returns->depth < RETURNS)
+        returns->depth++;
+    else
+        returns->severed = true;
+}
+
+static inline bool returns_pop(Returns *returns, uint64_t *address)
+{
+    if (!returns->depth) {
+        returns->borrowed++;
+        return false;
+    }
+    returns->depth--;
+    *address = returns->ring[--returns->top % RETURNS];
+    return true;
+}
+
+static inline Block *returns_caller(const Returns *returns)
+{
+    return returns->callers[(returns->top - 1) % RETURNS];
+}
+
+/* The next few of a long TNT's. */
+static inline Bits take_more_bits(Flow *flow)
+{
+    unsigned count = flow->more_count < MOST_BITS ? flow->more_count : MOST_BITS;
+    flow->more_count -= count;
+    return 1u << count | (flow->more_bits >> flow->more_count & ((1u << count) - 1));
+}
 
 static inline uint64_t direct_target(const Flow *flow, Place place, bool taken)
 {

@@ -1,68 +1,144 @@
-#include "graph.h"
+#include "x86.h"
 
 #include <structmember.h>
 
 enum {
-    HOT = 200,        /* times a block is stepped over before it gets a table of runs */
     LONGEST_RUN = 32, /* blocks; a loop of direct jumps has no end */
-    LONGEST_BLOCK = 4096,
     RUNS = 2 << MOST_BITS,
+    PAGE =
+        4096, /* no block crosses one, so blocks do not depend on how code is cut into mappings */
+    LARGEST_CHUNK = 256 << 10,
+    FIRST_BLOCK_ONLY = BLOCK_ENTRY | BLOCK_BINDER | BLOCK_OPENS,
 };
 
 Block no_block = {.ending = ENDS_MISSING};
 
-static size_t size_with_scopes(size_t count, const char *scopes, size_t size)
+/* Memory that lasts as long as the graph. What is met together lies together. */
+static void *allocate(Graph *graph, size_t size)
 {
-    return sizeof(Block) + (count + 7) / 8 * 8 + (scopes ? size + sizeof(Scope) : 0);
+    size = (size + 7) & ~7ul;
+    if ((size_t)(graph->end - graph->spare) < size) {
+        size_t capacity = size + Py_MIN((size_t)graph->bytes_held, LARGEST_CHUNK);
+        char *chunk = malloc(capacity);
+        if (!chunk)
+            return PyErr_NoMemory();
+        APPEND(&graph->chunks, char *, chunk);
+        graph->spare = chunk;
+        graph->end = chunk + capacity;
+    }
+    graph->bytes_held += size + 3 * sizeof(Entry);
+    return (graph->spare += size) - size;
 }
 
-static void add_scopes(Block *block, const char *scopes, size_t size)
+/* How many stretches start at or before `offset`. */
+static size_t stretches_up_to(const Graph *graph, uint64_t offset)
 {
-    size_t count = Py_MIN(size / sizeof(Scope), MOST_SCOPES);
+    size_t low = 0, high = LENGTH(&graph->stretches, Stretch *);
 
-    block->scopes = (Scope *)((char *)block + size_with_scopes(block->count, NULL, 0));
-    memcpy(block->scopes, scopes, count * sizeof(Scope));
-    block->scopes[count] = (Scope){0};
-    for (size_t level = 0; level < count; level++) {
-        block->scope = block->scopes[level].copy;
-        block->flags |= block->scopes[level].is_entry ? BLOCK_OPENS : 0;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (ITEMS(&graph->stretches, Stretch *)[middle]->start <= offset)
+            low = middle + 1;
+        else
+            high = middle;
     }
+    return low;
+}
+
+static Stretch *describe(Graph *graph, uint64_t offset)
+{
+    PyObject *found = PyObject_CallMethod((PyObject *)graph, "describe", "K", offset);
+    unsigned long long size, function;
+    const char *scopes = NULL;
+    Py_ssize_t bytes = 0;
+    unsigned char flags;
+    Stretch *stretch = NULL;
+
+    if (found && PyArg_ParseTuple(found, "KKb|y#", &size, &function, &flags, &scopes, &bytes)) {
+        size_t count = Py_MIN(bytes / sizeof(Scope), MOST_SCOPES);
+        stretch = allocate(graph, sizeof(Stretch) + (count + !!scopes) * sizeof(Scope));
+        if (stretch)
+            *stretch = (Stretch){offset, offset + size, function, function, flags, scopes};
+        if (stretch && scopes) {
+            memcpy(stretch->scopes, scopes, count * sizeof(Scope));
+            stretch->scopes[count] = (Scope){0};
+            for (const Scope *scope = stretch->scopes; scope->function; scope++) {
+                stretch->scope = scope->copy;
+                stretch->flags |= scope->is_entry ? BLOCK_OPENS : 0;
+            }
+        }
+    }
+    Py_XDECREF(found);
+    return stretch;
+}
+
+static const Stretch *stretch_at(Graph *graph, uint64_t offset)
+{
+    size_t index = stretches_up_to(graph, offset);
+    Stretch *stretch = index ? ITEMS(&graph->stretches, Stretch *)[index - 1] : NULL;
+
+    if ((stretch && offset < stretch->end) || !(stretch = describe(graph, offset)))
+        return stretch;
+    index =
+        stretches_up_to(graph, offset); /* another thread may have added some while Python ran */
+    size_t count = LENGTH(&graph->stretches, Stretch *);
+    buffer_add(&graph->stretches, sizeof stretch);
+    if (PyErr_Occurred())
+        return NULL;
+    Stretch **place = ITEMS(&graph->stretches, Stretch *) + index;
+    memmove(place + 1, place, (count - index) * sizeof stretch);
+    return *place = stretch;
+}
+
+static bool scan(Graph *graph, uint64_t offset, uint64_t limit, unsigned word_bits, Scan *scan)
+{
+    size_t size = graph->code ? PyBytes_GET_SIZE(graph->code) : 0;
+    const char *lengths;
+    Py_ssize_t count;
+    long long distance;
+
+    if (word_bits == 64 && offset < size &&
+        scan_common((uint8_t *)PyBytes_AS_STRING(graph->code) + offset, size - offset, limit, scan))
+        return true;
+    PyObject *found =
+        PyObject_CallMethod((PyObject *)graph, "disassemble", "KKI", offset, limit, word_bits);
+    if (found && PyArg_ParseTuple(found, "y#IL", &lengths, &count, &scan->ending, &distance)) {
+        if (count > LONGEST_BLOCK || scan->ending > ENDS_STRADDLING ||
+            !count != (scan->ending >= ENDS_MISSING))
+            PyErr_SetString(PyExc_ValueError, "not a block");
+        else
+            memcpy(scan->lengths, lengths, scan->count = count);
+        scan->distance = distance;
+    }
+    Py_XDECREF(found);
+    return !PyErr_Occurred();
 }
 
 static Block *disassemble(Graph *graph, uint64_t offset, unsigned word_bits)
 {
-    const char *lengths, *scopes = NULL;
-    Py_ssize_t count, scopes_size = 0;
-    unsigned char ending, flags;
-    unsigned long long target, function;
-    Block *block = NULL;
+    const Stretch *stretch = stretch_at(graph, offset);
+    uint64_t rest_of_page = PAGE - (graph->origin + offset) % PAGE;
+    Block *block;
+    Scan found;
 
-    PyObject *found =
-        PyObject_CallMethod((PyObject *)graph, "disassemble", "KI", offset, word_bits);
-    if (!found || !PyArg_ParseTuple(found, "y#bKKb|y#", &lengths, &count, &ending, &target,
-                                    &function, &flags, &scopes, &scopes_size))
-        goto done;
-    if (count > LONGEST_BLOCK || ending > ENDS_STRADDLING || !count != (ending >= ENDS_MISSING)) {
-        PyErr_SetString(PyExc_ValueError, "not a block");
-    } else if ((block = malloc(size_with_scopes(count, scopes, scopes_size)))) {
-        *block = (Block){.graph = graph,
-                         .function = function,
-                         .scope = function,
-                         .offset = offset,
-                         .target = target,
-                         .count = count,
-                         .ending = ending,
-                         .flags = flags,
-                         .word_bits = word_bits};
-        memcpy(block->lengths, lengths, count);
-        block->size = block_prefix(block, count);
-        if (scopes)
-            add_scopes(block, scopes, scopes_size);
-    } else {
-        PyErr_NoMemory();
-    }
-done:
-    Py_XDECREF(found);
+    if (!stretch ||
+        !scan(graph, offset, Py_MIN(stretch->end - offset, rest_of_page), word_bits, &found) ||
+        !(block = allocate(graph, sizeof(Block) + found.count)))
+        return NULL;
+    *block = (Block){
+        .graph = graph,
+        .function = stretch->function,
+        .scope = stretch->scope,
+        .scopes = stretch->has_scopes ? stretch->scopes : NULL,
+        .offset = offset,
+        .target = offset + found.distance,
+        .count = found.count,
+        .ending = found.ending,
+        .flags = stretch->flags & (offset == stretch->start ? ~0 : ~FIRST_BLOCK_ONLY),
+        .word_bits = word_bits,
+    };
+    memcpy(block->lengths, found.lengths, found.count);
+    block->size = block_prefix(block, found.count);
     return block;
 }
 
@@ -76,13 +152,9 @@ Block *graph_block(Graph *graph, uint64_t offset, unsigned word_bits)
 
     /* Another thread may have added it while Python ran. */
     uint64_t *slot = table_at(&graph->blocks, word_bits, offset);
-    if (*slot || PyErr_Occurred()) {
-        free(block);
-        return *slot ? (Block *)*slot : &no_block;
-    }
-    *slot = (uintptr_t)block;
-    graph->bytes_held += sizeof(Block) + block->count + 3 * sizeof(Entry);
-    return block;
+    if (PyErr_Occurred())
+        return &no_block;
+    return (Block *)(*slot ? *slot : (*slot = (uintptr_t)block));
 }
 
 Block *block_link(Block *block, bool taken)
@@ -93,6 +165,7 @@ Block *block_link(Block *block, bool taken)
     Block *next = graph_block(block->graph, offset, block->word_bits);
     if (next == &no_block || next->ending == ENDS_STRADDLING)
         return NULL;
+    block->stays |= (next->scope == block->scope && !(next->flags & BLOCK_OPENS)) << taken;
     return block->next[taken] = next;
 }
 
@@ -106,23 +179,19 @@ Block *run_step(Block *block, Bits *bits)
     else if (block->ending != ENDS_JUMP && block->ending != ENDS_FALL)
         return NULL;
     Block *next = block_next(block, taken);
-    if (!next || next->scope != block->scope || next->flags & BLOCK_OPENS)
+    if (!next || !(block->stays >> taken & 1))
         return NULL;
     *bits = rest;
     return next;
 }
 
-/* Note that `block` was reached with `bits`, and once that is common, work out their run. */
-void block_warm(Block *block, Bits bits)
+void block_add_run(Block *block, Bits bits)
 {
-    if (block->heat < HOT) {
-        block->heat++;
-        return;
-    }
     if (!block->runs) {
-        if (!(block->runs = calloc(RUNS, sizeof(Run))))
+        Run *runs = allocate(block->graph, RUNS * sizeof(Run));
+        if (!runs)
             return;
-        block->graph->bytes_held += RUNS * sizeof(Run);
+        block->runs = memset(runs, 0, RUNS * sizeof(Run));
     }
     if (block->runs[bits].end)
         return;
@@ -143,18 +212,21 @@ void block_warm(Block *block, Bits bits)
 
 static int graph_init(Graph *graph, PyObject *arguments, PyObject *Py_UNUSED(keywords))
 {
-    return PyArg_ParseTuple(arguments, "K", &graph->size) ? 0 : -1;
+    PyObject *code;
+
+    if (!PyArg_ParseTuple(arguments, "KKS", &graph->origin, &graph->size, &code))
+        return -1;
+    Py_XSETREF(graph->code, Py_NewRef(code));
+    return 0;
 }
 
 static void graph_dealloc(Graph *graph)
 {
-    FOR_EACH_ENTRY(entry, &graph->blocks)
-    {
-        Block *block = (Block *)entry->value;
-        if (block)
-            free(block->runs);
-        free(block);
-    }
+    for (size_t index = 0; index < LENGTH(&graph->chunks, char *); index++)
+        free(ITEMS(&graph->chunks, char *)[index]);
+    buffer_free(&graph->chunks);
+    buffer_free(&graph->stretches);
+    Py_XDECREF(graph->code);
     table_free(&graph->blocks);
     Py_TYPE(graph)->tp_free(graph);
 }

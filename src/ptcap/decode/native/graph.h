@@ -41,6 +41,11 @@ typedef struct {
 } Scope;
 
 #define MOST_SCOPES 250
+#define LONGEST_BLOCK 4096
+
+/* How often a block is stepped over before it gets a table of runs. Too many of those would miss
+ * the processor's caches, which costs more than stepping does, unless each step is counted. */
+enum { HOT = 4000, WARM = 200 };
 
 /* Up to six branch outcomes, oldest first, below a stop bit: the payload of a short TNT. */
 typedef unsigned Bits;
@@ -56,23 +61,40 @@ typedef struct {
     Bits rest;
 } Run;
 
+/* Code that lies in one function and in the same inlined calls, from where it was first asked for.
+ * Only a block at its start can be an entry. */
+typedef struct {
+    uint64_t start, end, function, scope;
+    unsigned flags;
+    bool has_scopes;
+    Scope scopes[];
+} Stretch;
+
 typedef struct {
     PyObject_HEAD
-    Table blocks;
+    PyObject *code;  /* bytes */
+    uint64_t origin; /* its offset in the image */
     uint64_t size;
+    Table blocks;
+    Buffer stretches;  /* pointers, by their start */
+    Buffer chunks;     /* pointers to the memory of blocks and stretches */
+    char *spare, *end; /* of the last chunk */
     Py_ssize_t bytes_held;
 } Graph;
 
+/* What the hot loop reads comes first. */
 struct Block {
     Run *runs;      /* by Bits, once the block is hot */
     Block *next[2]; /* by whether the branch is taken */
-    Graph *graph;
-    uint64_t function, offset;
-    uint64_t scope;  /* the innermost copy that it lies in, or its function */
-    Scope *scopes;   /* outermost first, up to one without a function. NULL unless asked for. */
-    uint64_t target; /* of a direct branch, as an offset that may lie outside the graph */
     uint16_t size, count;
-    uint8_t ending, flags, word_bits, heat;
+    uint8_t ending, flags, word_bits;
+    uint8_t stays; /* a bit for each of `next` that is known to lie in the same scope */
+    uint32_t heat;
+    uint64_t function, offset;
+    uint64_t scope;      /* the innermost copy that it lies in, or its function */
+    const Scope *scopes; /* outermost first, up to one without a function. NULL unless asked for. */
+    Graph *graph;
+    uint64_t target; /* of a direct branch, as an offset that may lie outside the graph */
     uint8_t lengths[];
 };
 
@@ -82,7 +104,8 @@ extern Block no_block;
 
 Block *graph_block(Graph *graph, uint64_t offset, unsigned word_bits);
 Block *block_link(Block *block, bool taken);
-void block_warm(Block *block, Bits bits);
+/* Work out where `bits` lead from a hot block. */
+void block_add_run(Block *block, Bits bits);
 /* Follow `bits` for one block, if that stays within the scope. */
 Block *run_step(Block *block, Bits *bits);
 

@@ -55,7 +55,7 @@ static PyObject *flow_new(PyTypeObject *type, PyObject *arguments, PyObject *key
         output_init(&flow->output, mode);
         for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(returns); index++)
             returns_push(&flow->returns,
-                         PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(returns, index)));
+                         PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(returns, index)), NULL);
     }
     if (PyErr_Occurred())
         Py_CLEAR(self);
@@ -102,6 +102,7 @@ static PyObject *forget(FlowObject *self, PyObject *arguments)
         return NULL;
     flow_commit(&self->flow);
     self->flow.place.block = NULL;
+    memset(self->flow.returns.callers, 0, sizeof self->flow.returns.callers);
     space_forget(&self->flow.space, first, last);
     return end(self, Py_NewRef(Py_None));
 }
@@ -151,7 +152,7 @@ static PyTypeObject FlowType = {
         },
 };
 
-extern PyMethodDef SCAN_FUNCTIONS[];
+extern PyMethodDef SCAN_FUNCTIONS[], X86_FUNCTIONS[];
 extern PyTypeObject PacketsType, ParkingType, SpansType, StackType, TallyType;
 
 static void add_constants(PyObject *module)
@@ -202,7 +203,7 @@ PyMODINIT_FUNC PyInit__native(void)
                              &StackType, &TallyType, &PacketsType};
     PyObject *module = PyModule_Create(&definition);
 
-    if (module)
+    if (module && !PyModule_AddFunctions(module, X86_FUNCTIONS))
         add_constants(module);
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types) && !PyErr_Occurred(); index++)
         PyModule_AddType(module, types[index]);

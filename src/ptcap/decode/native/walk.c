@@ -1,25 +1,5 @@
 #include "flow.h"
 
-void returns_push(Returns *returns, uint64_t address)
-{
-    returns->ring[returns->top++ % RETURNS] = address;
-    if (returns->depth < RETURNS)
-        returns->depth++;
-    else
-        returns->severed = true;
-}
-
-bool returns_pop(Returns *returns, uint64_t *address)
-{
-    if (!returns->depth) {
-        returns->borrowed++;
-        return false;
-    }
-    returns->depth--;
-    *address = returns->ring[--returns->top % RETURNS];
-    return true;
-}
-
 static void announce_pointer(Flow *flow, const Record *arrival)
 {
     const uint64_t *word = flow->pointer;
@@ -45,8 +25,8 @@ static void announce_scopes(Flow *flow, const Block *block, bool is_jump)
     for (size_t level = 0;; level++) {
         const Scope *scope = &block->scopes[level];
         before = before && before->function && before->copy == scope->copy ? before + 1 : NULL;
-        bool called =
-            scope->is_entry && flow->arrival.kind != RECORD_RESUME && !(before && is_back);
+        bool called = scope->is_entry && block->flags & BLOCK_OPENS &&
+                      flow->arrival.kind != RECORD_RESUME && !(before && is_back);
         output_transfer(&flow->output, &(Record){RECORD_INLINED, .flags = called ? BLOCK_ENTRY : 0,
                                                  .copy = scope->copy, .function = scope->function,
                                                  .level = level, .time = flow->arrival.time});
@@ -147,7 +127,7 @@ static inline void branch(Flow *flow, Block *block, RecordKind kind, uint64_t ip
 
     execute(flow, block, block->count);
     if (kind == RECORD_CALL)
-        returns_push(&flow->returns, next);
+        returns_push(&flow->returns, next, block);
     flow_move(flow, kind, ip, next);
     flow->source = block;
     flow->taken = ip != next;
@@ -162,17 +142,12 @@ static inline void branch_directly(Flow *flow, Block *block, bool taken)
 
 static inline bool go_on(Flow *flow, Block *block, Walk *walk)
 {
-    walk->instructions += block->count;
-    if (block->ending > ENDS_CALL || (walk->steps && flow->ip == walk->mark) ||
-        walk->instructions > LONGEST_WALK) {
+    if (block->ending > ENDS_CALL || !walk_goes_on(walk, flow->ip, block->count)) {
         flow_lose(flow, block->ending == ENDS_MISSING ? GAP_MISSING_CODE
                         : block->count                ? GAP_MISMATCH
                                                       : GAP_BAD_INSTRUCTION);
         return false;
     }
-    if (!(walk->steps & (walk->steps - 1)))
-        walk->mark = flow->ip;
-    walk->steps++;
     branch_directly(flow, block, is_direct_branch(block));
     return true;
 }
@@ -261,6 +236,9 @@ static inline void take_compressed_return(Flow *flow, Block *block)
     if (!is_taken(&flow->bits)) {
         flow_lose(flow, GAP_MISMATCH);
     } else if (returns_pop(&flow->returns, &address)) {
+        Block *caller = flow->returns.callers[flow->returns.top % RETURNS];
+        if (caller) /* for flow_go_quickly to find next time */
+            block_next(caller, false);
         branch(flow, block, RECORD_RETURN, address);
     } else {
         /* The bit shows that it ran, but not where it led. The gap is at the RET. */
@@ -271,72 +249,22 @@ static inline void take_compressed_return(Flow *flow, Block *block)
     }
 }
 
-static inline void refill(Flow *flow)
-{
-    unsigned count = flow->more_count < MOST_BITS ? flow->more_count : MOST_BITS;
-    flow->more_count -= count;
-    flow->bits = 1u << count | (flow->more_bits >> flow->more_count & ((1u << count) - 1));
-}
-
-/* Short TNT packets mostly follow each other, and need none of the packet reader's work. */
-static inline Bits next_bits(Flow *flow)
-{
-    PacketReader *packets = &flow->events.packets;
-
-    if (flow->more_count) {
-        refill(flow);
-        return flow->bits;
-    }
-    if (flow->holding || packets->at == packets->end || !is_short_tnt(*packets->at))
-        return NO_BITS;
-    flow->event.offset = packets->at - packets->start;
-    return *packets->at++ >> 1;
-}
-
-/* The hot loop: one table look-up for each packet, as long as the flow stays in one scope. */
-static inline bool follow_runs(Flow *flow, Block *start)
-{
-    bool counting = flow->output.mode == MODE_COVERAGE;
-    uint64_t instructions = 0;
-    Block *block = start;
-    Bits bits = flow->bits;
-
-    while (block->runs && block->runs[bits].end) {
-        const Run *run = &block->runs[bits];
-        if (counting)
-            ++*table_at(&flow->output.runs, (uintptr_t)block, bits);
-        instructions += run->instructions;
-        block = run->end;
-        bits = run->rest == NO_BITS ? next_bits(flow) : run->rest;
-    }
-    if (!instructions)
-        return false;
-    flow->bits = bits;
-    flow->output.instructions += instructions;
-    flow->place.block = block;
-    flow->ip = flow->place.base + block->offset;
-    flow->passed = 0;
-    return true;
-}
-
 /* Use up the bits of the event, and of the short TNT packets straight after it. */
 void flow_take_bits(Flow *flow)
 {
-    bool uses_runs = flow->output.mode != MODE_ADDRESSES && flow->output.mode != MODE_BLOCKS;
+    bool is_quick = flow->output.mode != MODE_ADDRESSES && flow->output.mode != MODE_BLOCKS;
     Walk walk = {0};
 
     flow->more_bits = flow->event.value;
     flow->more_count = flow->event.count;
-    for (refill(flow); flow->bits != NO_BITS;) {
+    for (flow->bits = take_more_bits(flow); flow->bits != NO_BITS;) {
         Block *block = arrive(flow);
-        if (uses_runs && follow_runs(flow, block)) {
+        if (is_quick) {
+            flow_go_quickly(flow, &walk);
             if (flow->bits == NO_BITS)
                 return;
             block = flow->place.block;
-            walk = (Walk){0};
         }
-        if (uses_runs && block->ending <= ENDS_CONDITIONAL && block->ending != ENDS_CALL)
-            block_warm(block, flow->bits);
         if (block->ending == ENDS_CONDITIONAL) {
             branch_directly(flow, block, is_taken(&flow->bits));
         } else if (block->ending == ENDS_RETURN) {
@@ -349,6 +277,6 @@ void flow_take_bits(Flow *flow)
         }
         walk = (Walk){0};
         if (flow->bits == NO_BITS)
-            refill(flow);
+            flow->bits = take_more_bits(flow);
     }
 }

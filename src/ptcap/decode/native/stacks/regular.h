@@ -102,23 +102,37 @@ static inline void follow_inlined(Stack *stack, const Record *inlined)
              is_entry(inlined));
 }
 
-/* Returns false, having done nothing, if the record needs more than the top call. */
+/* Each of these returns false, having done nothing, if it needs more than the top call. */
+static ALWAYS_INLINE bool follow_plain_call(Stack *stack, uint64_t function, unsigned flags,
+                                            uint64_t return_address)
+{
+    if (flags & BLOCK_SAVES)
+        return false;
+    push(stack,
+         (Frame){function, .return_address = return_address, .flags = flags, .kind = FRAME_CALLED},
+         true);
+    return true;
+}
+
+static ALWAYS_INLINE bool follow_plain_return(Stack *stack, uint64_t function, uint64_t address)
+{
+    const Frame *call = call_of(top(stack));
+
+    if (call->kind != FRAME_CALLED || call->return_address != address || call[-1].owner != function)
+        return false;
+    pop_to(stack, call - 1);
+    return true;
+}
+
 static ALWAYS_INLINE bool follow_regular(Stack *stack, const Record *record)
 {
     const Frame *call = call_of(top(stack));
 
     switch (record->kind) {
     case RECORD_CALL:
-        if (record->flags & BLOCK_SAVES)
-            return false;
-        push(stack, frame_for(record, FRAME_CALLED, record->return_address), true);
-        return true;
+        return follow_plain_call(stack, record->function, record->flags, record->return_address);
     case RECORD_RETURN:
-        if (call->kind != FRAME_CALLED || call->return_address != record->address ||
-            call[-1].owner != record->function)
-            return false;
-        pop_to(stack, call - 1);
-        return true;
+        return follow_plain_return(stack, record->function, record->address);
     case RECORD_INDIRECT_JUMP:
         if (!(record->flags & (BLOCK_ENTRY | BLOCK_VAGUE)) ||
             running(top(stack))->flags & BLOCK_SWITCHES)

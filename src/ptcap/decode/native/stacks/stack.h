@@ -142,23 +142,32 @@ static ALWAYS_INLINE void push(Stack *stack, Frame frame, bool called)
         return;
     Tally *tally = &stack->tally;
     const Frame *below = stack->top;
+    uint32_t index = tally_total(tally, frame.function), node = 0;
+    Total *total = total_at(tally, index);
 
-    frame.above = frame.kind >= FRAME_TAIL ? below->above + 1 : 0;
-    frame.level = frame.kind == FRAME_INLINED ? below->level + 1 : 0;
-    frame.owner = frame.kind == FRAME_INLINED ? below->owner : frame.function;
-    frame.total = tally_total(tally, frame.function);
-    Total *total = total_at(tally, frame.total);
     total->calls += called;
     if (!total->open++)
         add_cost(&total->inclusive, (Cost){-tally->spent.instructions, -tally->spent.time});
     if (tally->nodes.size) {
-        frame.node = tally_child(tally, below->node, frame.function);
-        node_at(tally, frame.node)->calls += called;
+        node = tally_child(tally, below->node, frame.function);
+        node_at(tally, node)->calls += called;
     }
     if (stack->spans)
         spans_enter(stack->spans, frame.function, called, frame.row);
-    frame.row = 0;
-    *++stack->top = frame;
+    bool is_inlined = frame.kind == FRAME_INLINED;
+    *++stack->top = (Frame){
+        .function = frame.function,
+        .owner = is_inlined ? below->owner : frame.function,
+        .return_address = frame.return_address,
+        .landing = frame.landing,
+        .slot = frame.slot,
+        .total = index,
+        .node = node,
+        .above = frame.kind >= FRAME_TAIL ? below->above + 1 : 0,
+        .flags = frame.flags,
+        .kind = frame.kind,
+        .level = is_inlined ? below->level + 1 : 0,
+    };
 }
 
 /* Leave `last` on top. The frames above it stay readable until the next push. */
