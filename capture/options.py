@@ -1,7 +1,5 @@
 """The recording options: as users give them, and as backends read them."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """The plain values that describe a session."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What a session lacks, and why."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 # The kinds that mean trace or side-band data was lost.

@@ -1,5 +1,5 @@
 """The software backend: PT packets made from a program's real control flow, under ptrace.
 
-tracer ──> stepper ──────────┐
-   └─────> translator/ ──────┴─> log ──> output (encoder thread) ──> perf.data
+tracing/ ──> stepper ──────┐
+   └───────> translator/ ──┴─> log ──> output/ (encoder thread) ──> perf.data
 """

@@ -1,7 +1,5 @@
 """Forks the child that becomes the target, in the state that the caller would have given it."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import functools

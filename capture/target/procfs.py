@@ -1,7 +1,5 @@
 """What /proc says of a process. Each function raises OSError once the process is gone."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import os

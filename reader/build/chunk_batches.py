@@ -5,8 +5,6 @@ each costs more than copying it. So C joins those that follow on from each other
 and they are handled as one. Whatever else it meets, it leaves to the walk through the records.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple

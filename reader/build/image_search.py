@@ -1,7 +1,5 @@
 """Where the file behind a mapping may be found, and whether it is the one that was mapped."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import io

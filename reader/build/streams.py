@@ -1,7 +1,5 @@
 """Joining the pieces of trace in a recording into one file for each CPU or thread."""
 
-from __future__ import annotations
-
 import bisect
 import mmap
 from collections import Counter, defaultdict, deque

@@ -1,7 +1,5 @@
 """Events, and the layouts that they give to samples and to the trailers of other records."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import struct

@@ -1,7 +1,5 @@
 """The feature sections of a perf.data header."""
 
-from __future__ import annotations
-
 import enum
 
 from ptcap.errors import FormatError

@@ -1,7 +1,5 @@
 """The records of perf.data, under the names of their C structs."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What decoders need to know about a recording, from its attrs, features and AUXTRACE_INFO."""
 
-from __future__ import annotations
-
 import re
 import struct
 from collections.abc import Iterable, Sequence

@@ -3,8 +3,6 @@
 Layouts are those of `linux/perf_event.h` and perf's `tools/lib/perf/include/perf/event.h`.
 """
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Iterable, Mapping, Sequence

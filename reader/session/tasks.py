@@ -1,7 +1,5 @@
 """Threads: their names, their parents, and when they ran on which CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple

@@ -4,8 +4,6 @@ A recording's hidden folder holds a note, and is locked for as long as its super
 that is found unlocked gets a visible name, and `extract` makes a session of it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

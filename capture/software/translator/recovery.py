@@ -1,7 +1,5 @@
 """Turns the state of a thread that has stopped in the cache back into the program's own."""
 
-from __future__ import annotations
-
 import struct
 from enum import IntEnum
 from typing import NamedTuple

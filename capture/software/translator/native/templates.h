@@ -2,20 +2,12 @@
 #pragma once
 #include <stdint.h>
 
-#define TEMPLATES(X)                                                                      \
-    X(COPY)                                                                               \
-    X(START)                                                                              \
-    X(BORROW_BP)                                                                          \
-    X(BORROW_SI)                                                                          \
-    X(BORROW_DI)                                                                          \
-    X(BORROW_CX)                                                                          \
-    X(GIVE_BACK_BP)                                                                       \
-    X(GIVE_BACK_SI)                                                                       \
-    X(GIVE_BACK_DI)                                                                       \
-    X(EXIT)                                                                               \
-    X(CALL_EXIT)                                                                          \
-    X(FETCH) X(DISPATCH) X(LANDING) X(SYSTEM_CALL) X(BORN) X(CHECK) X(COMPARE) X(CHECKED) \
-        X(ROUTINES)
+/* clang-format off */
+#define TEMPLATES(X) \
+    X(COPY) X(START) X(BORROW_BP) X(BORROW_SI) X(BORROW_DI) X(BORROW_CX) X(GIVE_BACK_BP) \
+    X(GIVE_BACK_SI) X(GIVE_BACK_DI) X(EXIT) X(CALL_EXIT) X(FETCH) X(DISPATCH) X(LANDING) \
+    X(SYSTEM_CALL) X(BORN) X(CHECK) X(COMPARE) X(CHECKED) X(ROUTINES)
+/* clang-format on */
 
 #define NAME(name) T_##name,
 enum template_name { TEMPLATES(NAME) TEMPLATE_COUNT };

@@ -7,26 +7,17 @@
 
 #define PSB_SIZE 16
 
-#define PACKET_KINDS(X)                                                                           \
-    X(PAD, "PAD")                                                                                 \
-    X(PSB, "PSB")                                                                                 \
-    X(PSBEND, "PSBEND")                                                                           \
-    X(TNT, "TNT")                                                                                 \
-    X(TIP, "TIP")                                                                                 \
-    X(PGE, "TIP.PGE")                                                                             \
-    X(PGD, "TIP.PGD")                                                                             \
-    X(FUP, "FUP")                                                                                 \
-    X(EXEC, "MODE.Exec")                                                                          \
-    X(TSX, "MODE.TSX")                                                                            \
-    X(PIP, "PIP")                                                                                 \
-    X(VMCS, "VMCS")                                                                               \
-    X(TSC, "TSC")                                                                                 \
-    X(TMA, "TMA") X(MTC, "MTC") X(CYC, "CYC") X(CBR, "CBR") X(OVF, "OVF") X(STOP, "TraceStop")    \
-        X(MNT, "MNT") X(PTW, "PTW") X(EXSTOP, "EXSTOP") X(MWAIT, "MWAIT") X(PWRE, "PWRE")         \
-            X(PWRX, "PWRX") X(BBP, "BBP") X(BIP, "BIP") X(BEP, "BEP") X(CFE, "CFE") X(EVD, "EVD") \
-                X(TRIG, "TRIG")                                                                   \
-                    X(BAD, "bad") /* from bytes that are no packet up to the next PSB */          \
-        X(SKIPPED, "skipped")     /* before the first PSB, or a packet that the end cuts short */
+/* clang-format off */
+#define PACKET_KINDS(X) \
+    X(PAD, "PAD") X(PSB, "PSB") X(PSBEND, "PSBEND") X(TNT, "TNT") X(TIP, "TIP") X(PGE, "TIP.PGE") \
+    X(PGD, "TIP.PGD") X(FUP, "FUP") X(EXEC, "MODE.Exec") X(TSX, "MODE.TSX") X(PIP, "PIP") \
+    X(VMCS, "VMCS") X(TSC, "TSC") X(TMA, "TMA") X(MTC, "MTC") X(CYC, "CYC") X(CBR, "CBR") \
+    X(OVF, "OVF") X(STOP, "TraceStop") X(MNT, "MNT") X(PTW, "PTW") X(EXSTOP, "EXSTOP") \
+    X(MWAIT, "MWAIT") X(PWRE, "PWRE") X(PWRX, "PWRX") X(BBP, "BBP") X(BIP, "BIP") X(BEP, "BEP") \
+    X(CFE, "CFE") X(EVD, "EVD") X(TRIG, "TRIG") \
+    X(BAD, "bad")         /* from bytes that are no packet up to the next PSB */ \
+    X(SKIPPED, "skipped") /* before the first PSB, or a packet that the end cuts short */
+/* clang-format on */
 
 typedef enum {
 #define X(name, text) PACKET_##name,
