@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.capture.software.code.address_space import Space
 from ptcap.capture.software.output.files import Output
+from ptcap.capture.software.output.log import Kind
 from ptcap.capture.target import ptrace
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class InCache(NamedTuple):
 
     entered_at: int
     gs_base: int  # the program's own, while the real one points at the thread's area
-    births: list[tuple[int, int]]  # of code that was bound meanwhile, each after so much of its log
+    notes: list[tuple[int, Kind, int]]  # entries with a TSC, each after so much of its own log
 
 
 class Stepping(NamedTuple):
@@ -144,6 +145,6 @@ class Thread:
     def note_birth(self, born: int) -> None:
         """From where it is now, the thread may reach code that decoders know from this TSC."""
         if isinstance(self.state, InCache) and self.area:
-            self.state.births.append((len(self.area.entries()), born))
+            self.state.notes.append((len(self.area.entries()), Kind.BORN, born))
         elif self.recorded:
             self.log.born(born)

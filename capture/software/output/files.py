@@ -33,6 +33,7 @@ class Output:
     def __init__(self, job: Job, *, timed: bool, compress_returns: bool, filters: str) -> None:
         self.perf_maps = PerfMaps()
         self.code_replaced = False  # whether an address has held two versions of code
+        self.last_birth = 0  # of any code
         self._job = job
         self.clock = Clock()
         self._generated = GeneratedCode(job.directory, self._announce, bool(job.options.last))
@@ -106,13 +107,14 @@ class Output:
 
     def mapped(self, pids: set[int], area: procfs.Area, build_id: bytes | None) -> int:
         """Announce code, and return the TSC from which decoders know it."""
-        born = read_tsc()
+        born = self.last_birth = read_tsc()
         self._write(_mmap2(pids, self.clock.nanoseconds(born), area, build_id))
         return born
 
     def generated(self, pids: set[int], address: int, code: bytes) -> int:
         """Save and announce a version of code that no file holds."""
-        born, self._has_generated = read_tsc(), True
+        born = self.last_birth = read_tsc()
+        self._has_generated = True
         time, names = self.clock.nanoseconds(born), self.perf_maps.size(min(pids))
         version = Version(born, time, tuple(sorted(pids)), address, code, names)
         self._submit(self._generated.add, version)

@@ -17,6 +17,7 @@ Entries = bytes | bytearray | memoryview
 _WORD = struct.Struct("<i")
 _NEAR_CALL = struct.Struct("<IiI")
 _LONG = struct.Struct("<IQI")
+_BETWEEN_STAMPS = 500_000  # TSC ticks, at least
 
 
 class Kind(IntEnum):
@@ -31,6 +32,7 @@ class Kind(IntEnum):
     INTERRUPT = 8
     RESUME = 9
     BORN = 10
+    TIME = 11
 
 
 class Log:
@@ -42,6 +44,7 @@ class Log:
         self._batch = batch
         self.running = False  # whether the last entry leaves the thread in user mode
         self.unsent = bytearray()
+        self.stamped = 0  # the TSC of its last timestamp from us
         self._send = send
 
     def extend(self, entries: Entries) -> None:
@@ -69,13 +72,23 @@ class Log:
 
     def born(self, tsc: int) -> None:
         """What follows is code that decoders know only from `tsc`."""
-        self.extend(_LONG.pack(Kind.BORN << 4, tsc, 0))
+        self.note(Kind.BORN, tsc)
+
+    def note(self, kind: Kind, tsc: int) -> None:
+        self.extend(_LONG.pack(kind << 4, tsc, 0))
 
     def resume(self, ip: int, rsp: int) -> None:
+        """The thread goes on at `ip`. If it has only stopped for us, that is a time to note."""
+        tsc = read_tsc()
         if not self.running:
             self.running = True
             self.reached(ip)
-            self.extend(_LONG.pack(Kind.RESUME << 4, read_tsc(), rsp & 0xFFFFFFFF))
+            self.extend(_LONG.pack(Kind.RESUME << 4, tsc, rsp & 0xFFFFFFFF))
+        elif tsc - self.stamped > _BETWEEN_STAMPS:
+            self.note(Kind.TIME, tsc)
+        else:
+            return
+        self.stamped = tsc
 
     def enter_kernel(self) -> None:
         self._stop(Kind.KERNEL)
@@ -86,7 +99,7 @@ class Log:
     def _stop(self, kind: Kind) -> None:
         if self.running:
             self.running = False
-            self.extend(_LONG.pack(kind << 4, read_tsc(), 0))
+            self.note(kind, read_tsc())
 
 
 def without_last_branch(entries: bytes, ip: int) -> tuple[bytes, int, int] | None:

@@ -32,6 +32,7 @@ from ptcap.capture.software.tracing.stop_all import Hold
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.syscalls import AS_ROOT, GRACE, ON_HARDWARE, Obstacle
 from ptcap.capture.software.tracing.tasks import Tasks
+from ptcap.capture.software.tracing.timestamps import Timestamps
 from ptcap.capture.software.translator import recovery
 from ptcap.capture.software.translator.engine import Translator, is_gated
 from ptcap.capture.software.translator.library import Library
@@ -73,6 +74,7 @@ class PtraceLoop:
         self.departures = Departures(
             self.threads, stops, self.hold, self._tasks, self._translator, self._repairs
         )
+        self._timestamps = Timestamps(self.threads, output)
         self._postponed: set[Thread] = set()
         self._unvetted: set[int] = set()
         self._last_event = (0, 0)
@@ -112,7 +114,7 @@ class PtraceLoop:
             self._output.forget_code(self._tasks.births())
         if self._target.pid in self.departures.pids and self._target.mode != "run":
             self._target.poll()
-        patience = min(self._repairs.expire(), 1)
+        patience = min(self._repairs.expire(), self._timestamps.take())
         return 0 if event or self._postponed else patience
 
     def flush(self) -> None:

@@ -118,9 +118,9 @@ def recover(thread: Thread, state: InCache) -> At:
 def take_entries(thread: Thread, state: InCache, entries: memoryview) -> None:
     """Move entries from the thread's area to its log."""
     done = 0
-    for position, born in state.births:
+    for position, kind, tsc in state.notes:
         thread.log.extend(entries[done:position])
-        thread.log.born(born)
+        thread.log.note(kind, tsc)
         done = position
     if len(entries) - done < _WORTH_LENDING:
         thread.log.extend(entries[done:])

@@ -280,6 +280,11 @@ static void follow(struct encoder *e, struct job *job, const uint8_t *entry)
             *s->call = base_at(pointer_of(entry, kind));
         advance_time(e, get64(entry + 4));
         enable(e, job);
+    } else if (kind == LOG_TIME) {
+        if (s->enabled && e->timed && get64(entry + 4) > e->time) {
+            e->time = get64(entry + 4);
+            put_time(e);
+        }
     } else if (kind != LOG_BORN) {
         if (s->enabled) {
             disable(s, kind == LOG_INTERRUPT);
@@ -368,7 +373,7 @@ ptrdiff_t encode_log(struct encoder *e, struct job *job)
         size_t left = job->log_end - job->log;
 
         memcpy(entry, job->log, left < sizeof entry ? left : sizeof entry);
-        if (kind_of(get32(entry)) > LOG_BORN || left < entry_size(get32(entry)))
+        if (kind_of(get32(entry)) > LOG_TIME || left < entry_size(get32(entry)))
             return -1;
         follow(e, job, entry);
         job->log += entry_size(get32(entry));

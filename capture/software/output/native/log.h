@@ -28,6 +28,7 @@
 #define LOG_INTERRUPT 8     /* is taken into the kernel before its first instruction */
 #define LOG_RESUME 9        /* comes back from the kernel */
 #define LOG_BORN 10         /* the code that follows is known to decoders only from the TSC */
+#define LOG_TIME 11         /* the thread was here at the TSC */
 
 #define NEAR_SIZE 4
 #define NEAR_CALL_SIZE 12
