@@ -43,6 +43,8 @@ class SharedUnit(Unit):
         os.ftruncate(self.descriptor, self.size)
         super().__init__(mmap.mmap(self.descriptor, self.size))
         self.pages: dict[int, bytes] = {}  # by offset
+        self._groups: list[list[tuple[int, bytes]]] = []  # of so many `_grouped` pages
+        self._grouped = 0
         self.traps = 0  # that have added to it, since it was loaded or saved
         kind = Kind.FIXED if shape.fixed_at else Kind.RELOCATABLE
         buckets = 1 << (self.size >> 12).bit_length()
@@ -54,11 +56,15 @@ class SharedUnit(Unit):
 
     def matches(self, read: Read) -> bool:
         """Whether this code has all those pages. Neighbours are read together."""
-        for _, group in groupby(sorted(self.pages), lambda offset: offset // _READ_TOGETHER):
-            offsets = list(group)
-            code = _pages(read, offsets[0], offsets[-1] + PAGE - offsets[0])
-            if not all(code.startswith(self.pages[at], at - offsets[0]) for at in offsets):
-                return False
+        if len(self.pages) != self._grouped:
+            groups = groupby(sorted(self.pages.items()), lambda page: page[0] // _READ_TOGETHER)
+            self._groups, self._grouped = [list(group) for _, group in groups], len(self.pages)
+        for group in self._groups:
+            first = group[0][0]
+            code = _pages(read, first, group[-1][0] + PAGE - first)
+            for offset, page in group:
+                if not code.startswith(page, offset - first):
+                    return False
         return True
 
     def entry(self, ip: int, read: Read, needs_landing: bool) -> int:
@@ -97,4 +103,4 @@ def _pages(read: Read, offset: int, size: int) -> bytes:
         code = read(size, offset)
     except OSError:
         return b""
-    return code + bytes(-len(code) % PAGE)
+    return code + bytes(-len(code) % PAGE) if len(code) % PAGE else code
