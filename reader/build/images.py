@@ -39,6 +39,7 @@ MAX_FILES_SEARCHED = 500  # in each folder of PTCAP_DEBUG_PATH, as a recording w
 _SELDOM_RUN = ("[heap", "[stack")  # executable in many programs that run nothing there
 _PERF_MAP_SLACK = 60 * 10**9  # ns; when a process started is known only roughly
 _FOREIGN = "pass the recording machine's files with --sysroot, or its `perf archive` with --archive"
+_LEAVE_UNCHANGED = "write a new file and rename it, or leave the old one alone while recording"
 _OURS = "leave the file in place, and readable, until the recording has ended"
 
 
@@ -69,6 +70,7 @@ class Images:
         self._images: dict[Wanted, _Image | Rejected] = {}
         self._by_file: dict[str, _Image] = {}
         self._missing: dict[str, Rejected] = {}
+        self._doubtful: set[str] = set()
         self._unsaved: Counter[str] = Counter()
         self._started: dict[int, int | None] = {}  # None once its perf map has been looked for
         self._debug_folders = Folders(limit=MAX_FILES_SEARCHED)
@@ -94,6 +96,9 @@ class Images:
             )
             for name, (reason, changed) in self._missing.items()
         ]
+        for name in sorted(self._doubtful):
+            message = f"{name} may have been rewritten after it was mapped, with the same build-id"
+            problems.append(Problem("doubtful-image", message, remedy=_LEAVE_UNCHANGED))
         if self._unsaved:
             message = (
                 f"the generated code in {plural(self._unsaved.total(), 'mapping')} was not saved "
@@ -229,6 +234,8 @@ class Images:
             return file
         with file:
             identity = _identity(file)
+            if self._search.ours and _may_be_rewritten(file, wanted.filename, mapped_by):
+                self._doubtful.add(wanted.filename)
             if identity not in self._by_file:
                 name = self._new_name(wanted.filename.removesuffix(" (deleted)"))
                 if failure := self._save(file, identity, name):
@@ -303,3 +310,13 @@ def _identity(file: io.FileIO) -> str:
     status = os.fstat(file.fileno())
     times = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
     return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{times}"
+
+
+def _may_be_rewritten(file: io.FileIO, name: str, mapped_by: int | None) -> bool:
+    """A modification time can be set back. A change time cannot, but a rename moves it too."""
+    status = os.fstat(file.fileno())
+    if mapped_by is None or status.st_ctime_ns <= mapped_by:
+        return False
+    with contextlib.suppress(OSError):
+        return status.st_mtime_ns > mapped_by or os.path.samestat(status, os.stat(name))
+    return status.st_mtime_ns > mapped_by

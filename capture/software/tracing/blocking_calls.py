@@ -28,10 +28,13 @@ _SENDTO, _RECVFROM, _SENDMSG, _RECVMSG, _ACCEPT4, _RECVMMSG, _SENDMMSG = (
 )
 _GETRANDOM, _PWRITEV2, _IO_URING_ENTER, _PIDFD_GETFD = 318, 328, 426, 438
 _MSG_PEEK, _MSG_DONTWAIT, _MSG_WAITALL, _MSG_FASTOPEN = 0x2, 0x40, 0x100, 0x20000000
-_IORING_ENTER_EXT_ARG, _IORING_ENTER_ABS_TIMER = 8, 32
+_MSG_WAITFORONE, _IO_GETEVENTS = 0x10000, (208, 333)
+_IORING_ENTER_GETEVENTS, _IORING_ENTER_EXT_ARG, _IORING_ENTER_ABS_TIMER = 1, 8, 32
 _SOL_SOCKET, _SO_RCVTIMEO, _SO_SNDTIMEO = 1, 20, 21
 _MOST_BYTES = 0x7FFFF000  # that one call transfers
 _ENDLESS_DEVICES = {os.makedev(1, minor) for minor in (5, 8, 9)}  # zero, random, urandom
+_ONE_BUFFER = {_WRITEV: _WRITE, _PWRITEV2: _WRITE, _SENDMSG: _SENDTO, _RECVMSG: _RECVFROM}
+_RECEIVES = (_RECVFROM, _RECVMSG, _RECVMMSG)
 
 WRITES = (_WRITE, _SENDTO, _RECVFROM)  # whose third argument is their size
 VECTORS = (_WRITEV, _PWRITEV2, _SENDMSG, _RECVMSG, _SENDFILE)
@@ -99,6 +102,13 @@ def rest_of_transfer(thread: Thread) -> Registers | None:
     if number == _GETRANDOM and done < regs.rsi:
         rest.rdi, rest.rsi = regs.rdi + done, regs.rsi - done
         return rest
+    if (
+        number == _IO_URING_ENTER
+        and _waits_for_completions(regs)
+        and not regs.r10 & _IORING_ENTER_EXT_ARG
+    ):
+        rest.rsi = 0  # all is submitted, so this only waits
+        return rest
     if number == _SENDFILE and done < regs.r10:
         rest.r10 -= done
         return rest
@@ -113,6 +123,17 @@ def rest_of_transfer(thread: Thread) -> Registers | None:
     return None
 
 
+def may_have_ended_early(thread: Thread) -> bool:
+    """Whether a call that cannot be continued has done less than it would have waited for."""
+    regs, number = thread.regs, thread.regs.orig_rax
+    if number in (_SENDMMSG, _RECVMMSG):
+        waits = not regs.r10 & (_MSG_DONTWAIT | _MSG_WAITFORONE)
+        return waits and regs.rax < regs.rdx & 0xFFFFFFFF and still_blocks(thread)
+    if number == _IO_URING_ENTER:
+        return _waits_for_completions(regs)
+    return number in _IO_GETEVENTS and regs.rax < regs.rsi
+
+
 def still_blocks(thread: Thread) -> bool:
     """Whether the call's descriptor is known to be a pipe, terminal or socket in good health."""
     with contextlib.suppress(OSError), _borrowed(thread) as descriptor:
@@ -125,8 +146,8 @@ def still_blocks(thread: Thread) -> bool:
     return False
 
 
-_ONE_BUFFER = {_WRITEV: _WRITE, _PWRITEV2: _WRITE, _SENDMSG: _SENDTO, _RECVMSG: _RECVFROM}
-_RECEIVES = (_RECVFROM, _RECVMSG)
+def _waits_for_completions(regs: Registers) -> bool:
+    return bool(regs.r10 & _IORING_ENTER_GETEVENTS and regs.rdx & 0xFFFFFFFF)
 
 
 def _buffers(thread: Thread) -> list[tuple[int, int]]:

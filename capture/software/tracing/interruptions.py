@@ -70,6 +70,8 @@ class Repairs:
                 ctypes.pointer(regs)[0] = rest
             else:  # its seccomp filter might refuse the other call
                 self._disturbed(thread, "a blocked write or read returned what it had done so far")
+        elif 0 < regs.rax < 2**63 and blocking_calls.may_have_ended_early(thread):
+            self._disturbed(thread, "a wait for several messages or events may have ended early")
 
     def returned(self, thread: Thread, *, suspect: bool) -> None:
         """A call has returned. It is `suspect` if we have interrupted the thread meanwhile."""

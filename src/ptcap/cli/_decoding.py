@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 LISTED_GAPS = 3  # of each kind
 
-_MISLEADING = ("untimed-code", "mixed-threads")  # nothing is lost, but answers may be wrong
+_MISLEADING = (
+    "doubtful-image",
+    "untimed-code",
+    "mixed-threads",
+)  # nothing is lost, but answers may be wrong
 _REMEDIES = {
     "overflow": "record less at once, as with --filter or --preset coverage",
     "missing-code": "`ptcap info` says why the code was not saved",

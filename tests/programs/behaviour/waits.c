@@ -179,6 +179,15 @@ static void ended_by_job_control(void)
     CHECK(WEXITSTATUS(status) == 1);
 }
 
+static void several_messages(void)
+{
+    struct mmsghdr messages[2] = {0};
+
+    CHECK(!socketpair(AF_UNIX, SOCK_DGRAM, 0, ends) && !send(ends[1], "", 0, 0));
+    rain();
+    printf("%d\n", recvmmsg(ends[0], messages, 2, 0, NULL));
+}
+
 static void long_wait(void)
 {
     puts("waiting");
@@ -187,4 +196,4 @@ static void long_wait(void)
 }
 
 MAIN(CASE(timeouts), CASE(socket_timeouts), CASE(writes), CASE(reads), CASE(among_threads),
-     CASE(ended_by_a_handler), CASE(ended_by_job_control), CASE(long_wait))
+     CASE(ended_by_a_handler), CASE(ended_by_job_control), CASE(several_messages), CASE(long_wait))

@@ -8,7 +8,8 @@
 static ALWAYS_INLINE bool has_short_tnt(const Flow *flow)
 {
     const PacketReader *packets = &flow->events.packets;
-    return !flow->holding && packets->at < packets->end && is_short_tnt(*packets->at) && !output_is_full(&flow->output);
+    return !flow->holding && packets->at < packets->end && is_short_tnt(*packets->at) &&
+           !output_is_full(&flow->output);
 }
 
 static ALWAYS_INLINE Bits next_bits(Flow *flow)
@@ -32,12 +33,14 @@ static ALWAYS_INLINE void transfer(Flow *flow, RecordKind kind, const Block *blo
 
     if (output->mode > MODE_CALLS) {
         stack_advance(&output->stack, output->instructions, flow->time);
-        if (kind == RECORD_CALL ? follow_plain_call(&output->stack, function, block->flags, return_address)
-                                : follow_plain_return(&output->stack, function, address))
+        if (kind == RECORD_CALL
+                ? follow_plain_call(&output->stack, function, block->flags, return_address)
+                : follow_plain_return(&output->stack, function, address))
             return;
     }
-    output_irregular(output, &(Record){kind, .flags = block->flags, .address = address, .function = function,
-                                       .return_address = return_address, .time = flow->time});
+    output_irregular(output, &(Record){kind, .flags = block->flags, .address = address,
+                                       .function = function, .return_address = return_address,
+                                       .time = flow->time});
 }
 
 /* Go on from the flow's block, which it has arrived at, and stand at the start of another. */
@@ -89,7 +92,8 @@ void flow_go_quickly(Flow *flow, Walk *outer)
             /* What a return leads to is looked at only once the trace goes on. */
             const Block *caller = returns_caller(&flow->returns);
             uint64_t address = 0;
-            if (!is_taken(&rest) || !caller || !(next = caller->next[0]) || caller->word_bits != 64 ||
+            if (!is_taken(&rest) || !caller || !(next = caller->next[0]) ||
+                caller->word_bits != 64 ||
                 (rest == NO_BITS && !flow->more_count && !has_short_tnt(flow)))
                 break;
             returns_pop(&flow->returns, &address);

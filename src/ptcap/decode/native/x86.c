@@ -89,7 +89,10 @@ static size_t decode(const uint8_t *start, unsigned *ending, int32_t *displaceme
         return 0;
     if (form == 'j' || form == 'J' || form == '!') {
         size = form == 'j' || opcode == 0xeb ? 1 : opcode == 0xc3 ? 0 : 4;
-        *ending = form != '!' ? ENDS_CONDITIONAL : !size ? ENDS_RETURN : opcode == 0xe8 ? ENDS_CALL : ENDS_JUMP;
+        *ending = form != '!'      ? ENDS_CONDITIONAL
+                  : !size          ? ENDS_RETURN
+                  : opcode == 0xe8 ? ENDS_CALL
+                                   : ENDS_JUMP;
         *displacement = signed_at(at, size);
         return is_short ? 0 : at + size - start;
     }
@@ -109,7 +112,8 @@ bool scan_common(const uint8_t *code, size_t size, size_t limit, Scan *scan)
 
     scan->count = scan->distance = 0;
     do {
-        size_t length = size - at >= READ_AHEAD ? decode(code + at, &scan->ending, &displacement) : 0;
+        size_t length =
+            size - at >= READ_AHEAD ? decode(code + at, &scan->ending, &displacement) : 0;
         if (!length || scan->count == LONGEST_BLOCK)
             return false;
         at += scan->lengths[scan->count++] = length;
@@ -134,7 +138,8 @@ static PyObject *scan_common_block(PyObject *Py_UNUSED(module), PyObject *argume
         return NULL;
     if (!scan_common((const uint8_t *)code, size, limit, &scan))
         Py_RETURN_NONE;
-    return Py_BuildValue("y#IL", scan.lengths, (Py_ssize_t)scan.count, scan.ending, (long long)scan.distance);
+    return Py_BuildValue("y#IL", scan.lengths, (Py_ssize_t)scan.count, scan.ending,
+                         (long long)scan.distance);
 }
 
 PyMethodDef X86_FUNCTIONS[] = {

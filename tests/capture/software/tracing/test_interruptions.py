@@ -4,7 +4,7 @@ import pytest
 
 import ptcap
 from ptcap.capture.target import procfs
-from tests.capture.software.helpers import behaviour, eventually, record_as_native, running
+from tests.capture.software.helpers import behaviour, eventually, record, record_as_native, running
 
 CASES = [
     *("timeouts", "socket_timeouts", "writes", "reads", "among_threads"),
@@ -33,3 +33,9 @@ def test_a_timeout_that_starts_afresh_is_a_problem_but_no_loss():
     assert [problem.kind for problem in session.problems] == ["disturbed"] * 2
     assert [problem.message.split()[-1] for problem in session.problems] == ["started", "ended"]
     assert session.complete
+
+
+def test_so_is_a_call_that_cannot_be_continued():
+    session = record([behaviour("waits.c"), "several_messages"])
+    assert session.stdout == b"1\nok\n"
+    assert [problem.kind for problem in session.problems] == ["disturbed"]

@@ -78,11 +78,16 @@ def test_a_program_rebuilt_with_the_same_path_size_time_and_build_id(tmp_path, f
         )
         flags = ["-nostdlib", "-static", "-Wl,--build-id=0x" + "ab" * 20]
         subprocess.run([tool("gcc"), *flags, source, "-o", f"{program}{status}"], check=True)
-    step = "cat status$0 > status; chmod +x status; touch -d @1000 status; ./status; echo $?"
+    step = (
+        "cat status$0 > status; chmod +x status; touch -d @1000 status; "
+        "./status; echo $?; sleep 0.02"
+    )
     script = [step.replace("$0", number) for number in "121"]
     scripts = script if rebuilt_in == "another recording" else ["; ".join(script)]
-    outputs = [record(["sh", "-c", script], cwd=tmp_path).stdout for script in scripts]
-    assert b"".join(outputs) == b"1\n2\n1\n"
+    sessions = [record(["sh", "-c", script], cwd=tmp_path) for script in scripts]
+    assert b"".join(session.stdout for session in sessions) == b"1\n2\n1\n"
+    kinds = {problem.kind for session in sessions for problem in session.problems}
+    assert kinds == ({"doubtful-image"} if len(sessions) == 1 else set())
 
 
 def test_only_the_pages_decide_whether_a_file_is_used(tmp_path, folder, monkeypatch):
