@@ -93,6 +93,9 @@ class PerfDataWriter:
         try:
             self.write(table, *(body for _, body in sections))
             os.pwrite(self._fd, self._header(data_size, sum(1 << bit for bit, _ in sections)), 0)
+        except BaseException:
+            self.size = self._data_offset + data_size  # or the sections would be read as records
+            raise
         finally:
             self.close()
 

@@ -14,7 +14,7 @@ from tests.support import PROGRAMS, PTCAP, ptcap_command
 
 every_backend = pytest.mark.parametrize("backend", ["software", "perf", "direct"])
 WORK = "i=0; while [ $((i+=1)) -lt 9000 ]; do :; done; /bin/true; exit 7"
-SPREAD = [*range(2, 300, 37)]
+SPREAD = [*range(2, 300, 73)]
 POINTS = [
     *SPREAD,
     *(pytest.param(n, marks=pytest.mark.soak) for n in range(300) if n not in SPREAD),
@@ -47,9 +47,17 @@ def test_a_failure_at_any_point(rig, point):
     wait_until(lambda: not rig.processes())
     assert "Traceback" not in said
     assert running.returncode in (7, 125, 128 + signal.SIGKILL), said
-    assert ("out of memory" in said) == struck.exists(), said
+    if "out of memory" in said:
+        assert struck.exists()
+    else:  # it came after the last word, or there was another way
+        assert (running.returncode, ptcap.load(rig.output).complete) == (7, True), said
     if "before any trace came" not in said:
         assert kept_session(rig, said).streams
+
+
+def test_a_failure_between_the_features_of_perf_data_and_its_header(rig):
+    inject(rig, "PerfDataWriter._header")
+    assert kinds(rig.record()) == {"unfinished"}
 
 
 @every_backend

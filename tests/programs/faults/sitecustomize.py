@@ -8,12 +8,15 @@ import os
 import sys
 import time
 
+GENERATOR = 0x20
 called = set()
 
 
 def watch(frame, event, _):
     code = frame.f_code
     if event != "call" or "/ptcap/" not in code.co_filename or code in called:
+        return
+    if code.co_flags & GENERATOR:  # this may be its disposal, where Python ignores an exception
         return
     if called or code.co_name == "_say_live":
         called.add(code)
