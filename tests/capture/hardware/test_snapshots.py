@@ -10,7 +10,7 @@ import pytest
 
 import ptcap
 from ptcap.capture.hardware.watch.breakpoints import Breakpoints
-from ptcap.capture.hardware.watch.ptrace_stops import Tracer
+from ptcap.capture.hardware.watch.ptrace_stops import PtraceStops
 from ptcap.capture.target import procfs
 from ptcap.capture.target.code_places import Scope, resolve_trigger
 from ptcap.capture.target.process import Target
@@ -148,14 +148,14 @@ def hold_a_crowd(rounds):
         target = Target.find("attach", child.pid)
         places = resolve_trigger("reached", Scope.of(target))
         for _ in range(rounds):
-            tracer = Tracer(target, exiting=print, reaped=print)
+            tracer = PtraceStops(target, exiting=print, reaped=print)
             tracer.watch_trigger(Breakpoints(places))
             wait_until(tracer.service)
             tracer.hold()
             wait_until(lambda: all(procfs.status(t)["State"][0] == "t" for t in target.threads()))
             tracer.release()
             assert {procfs.status(tid)["TracerPid"] for tid in target.threads()} == {"0"}
-            tracer = Tracer(target, exiting=print, reaped=print)
+            tracer = PtraceStops(target, exiting=print, reaped=print)
             tracer.watch_trigger(Breakpoints(places))
             wait_until(tracer.service)
             tracer.release()  # at once, while other threads are running into the breakpoint
