@@ -73,6 +73,8 @@ class _Supervisor:
             if self._has_failed:  # as we exit, the kernel lets go of whatever we still trace
                 self._channel.send(Leaving())
             self._channel.send(answer)
+            if request.repeated:
+                gc.collect(0)  # few objects, but they hold large buffers
 
     def close(self) -> None:
         for store in self._image_stores.values():
