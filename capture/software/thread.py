@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ptcap.capture.software.code.address_space import Space
 from ptcap.capture.software.output.files import Output
 from ptcap.capture.software.output.log import Kind
+from ptcap.capture.software.tracing.seccomp import Allowance
 from ptcap.capture.target import ptrace
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ class Process:
         self.threads: set[Thread] = set()
         self.cache: CodeCache | None = None
         self.translating = True  # False once it has to be single-stepped
-        self.allows_all_calls: bool = not parent or parent.allows_all_calls  # of ours, by seccomp
+        self.allowance: Allowance = parent.allowance if parent else Allowance.ALL  # by seccomp
+        self.signalled_at = 0  # the TSC when a thread last stopped for a signal of the program's
 
 
 class Signals:
@@ -107,7 +109,6 @@ class Thread:
         self.process = process
         self.name = b""
         self.recorded = recorded  # if not, it runs natively, and only its system calls are watched
-        self.sandboxed = False  # whether seccomp would refuse the translator's system calls
         self.log = output.new_log(pid, tid, lambda: process.space.ranges)
         self.area: LogArea | None = None
         self.signals = Signals(tid)
@@ -122,6 +123,11 @@ class Thread:
         self.recheck = False  # it must stop once more, to show a job-control stop or a signal
         self.step_at: int | None = None  # this instruction must run in place, if it is next
         self.nudged = False  # we have interrupted it, and must see the effect
+
+    @property
+    def sandboxed(self) -> bool:
+        """Whether the translator's system calls may be refused. A filter can be any thread's."""
+        return Allowance.TRANSLATE not in self.process.allowance
 
     @property
     def child(self) -> Child:

@@ -83,13 +83,15 @@ class Space:
         self._saved: dict[int, Page] = {}  # the newest saved version of each page
         self._writable_files: set[int] = set()  # inodes
         self._all_volatile = False
+        self.forks_lack_code = False  # whether some has been marked MADV_DONTFORK
         self._found: dict[bytes, int] = {}
 
     def fork(self, pid: int) -> Space:
         child = copy.copy(self)
         child.pids, child.listener, child.fresh = {pid}, Listener(), []
         child._open(pid)
-        for name in ("_regions", "_stable", "_saved", "_writable_files", "_found"):
+        child._stable = {}  # the kernel may have wiped them, or left them out
+        for name in ("_regions", "_saved", "_writable_files", "_found"):
             setattr(child, name, copy.copy(getattr(self, name)))
         return child
 

@@ -14,6 +14,7 @@ import struct
 from collections.abc import Iterator
 
 from ptcap.capture.software.thread import Thread
+from ptcap.capture.software.tracing.seccomp import Allowance
 from ptcap.capture.target.ptrace import Registers
 
 _READ, _WRITE, _READV, _WRITEV, _SENDFILE, _CONNECT, _ACCEPT = 0, 1, 19, 20, 40, 42, 43
@@ -28,7 +29,7 @@ _SENDTO, _RECVFROM, _SENDMSG, _RECVMSG, _ACCEPT4, _RECVMMSG, _SENDMMSG = (
 )
 _GETRANDOM, _PWRITEV2, _IO_URING_ENTER, _PIDFD_GETFD = 318, 328, 426, 438
 _MSG_PEEK, _MSG_DONTWAIT, _MSG_WAITALL, _MSG_FASTOPEN = 0x2, 0x40, 0x100, 0x20000000
-_MSG_WAITFORONE, _IO_GETEVENTS = 0x10000, (208, 333)
+_MSG_NOSIGNAL, _MSG_WAITFORONE, _IO_GETEVENTS = 0x4000, 0x10000, (208, 333)
 _IORING_ENTER_GETEVENTS, _IORING_ENTER_EXT_ARG, _IORING_ENTER_ABS_TIMER = 1, 8, 32
 _SOL_SOCKET, _SO_RCVTIMEO, _SO_SNDTIMEO = 1, 20, 21
 _MOST_BYTES = 0x7FFFF000  # that one call transfers
@@ -109,7 +110,9 @@ def rest_of_transfer(thread: Thread) -> Registers | None:
     ):
         rest.rsi = 0  # all is submitted, so this only waits
         return rest
-    if number == _SENDFILE and done < regs.r10:
+    if is_over(thread) or (number == _RECVMSG and _takes_control_data(thread)):
+        return None
+    if number == _SENDFILE and done < regs.r10 and _is_socket(thread):  # a pipe takes what fits
         rest.r10 -= done
         return rest
     for start, size in _buffers(thread):
@@ -117,6 +120,8 @@ def rest_of_transfer(thread: Thread) -> Registers | None:
             rest.orig_rax = _ONE_BUFFER.get(number, number)
             rest.rsi, rest.rdx = start + done, min(size - done, _MOST_BYTES - regs.rax)
             rest.r10, rest.r8, rest.r9 = flags & ~_MSG_FASTOPEN, 0, 0
+            if rest.orig_rax in (_WRITE, _SENDTO) and _may_send(thread):
+                rest.orig_rax, rest.r10 = _SENDTO, rest.r10 | _MSG_NOSIGNAL
             is_message = rest.orig_rax == _RECVFROM and not _is_stream(thread)
             return None if is_message else rest
         done -= size
@@ -128,22 +133,37 @@ def may_have_ended_early(thread: Thread) -> bool:
     regs, number = thread.regs, thread.regs.orig_rax
     if number in (_SENDMMSG, _RECVMMSG):
         waits = not regs.r10 & (_MSG_DONTWAIT | _MSG_WAITFORONE)
-        return waits and regs.rax < regs.rdx & 0xFFFFFFFF and still_blocks(thread)
+        return waits and regs.rax < regs.rdx & 0xFFFFFFFF and not is_over(thread)
+    if number == _RECVMSG and regs.rdx & (_MSG_PEEK | _MSG_DONTWAIT | _MSG_WAITALL) == _MSG_WAITALL:
+        got_control_data = _words(thread, regs.rsi + 40, 1)[0]  # which ends it natively
+        is_short = regs.rax < sum(size for _, size in _buffers(thread))
+        return is_short and not got_control_data and _is_stream(thread) and not is_over(thread)
     if number == _IO_URING_ENTER:
         return _waits_for_completions(regs)
     return number in _IO_GETEVENTS and regs.rax < regs.rsi
 
 
-def still_blocks(thread: Thread) -> bool:
-    """Whether the call's descriptor is known to be a pipe, terminal or socket in good health."""
-    with contextlib.suppress(OSError), _borrowed(thread) as descriptor:
-        poll = select.poll()
-        poll.register(descriptor, select.POLLRDHUP if thread.regs.orig_rax in _RECEIVES else 0)
-        is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
-        return not (
-            is_file or fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_NONBLOCK or poll.poll(0)
-        )
+def is_over(thread: Thread) -> bool:
+    """Whether the call's descriptor is known not to block, or to have lost its other end."""
+    if thread.regs.orig_rax in _ON_SOCKETS:
+        with contextlib.suppress(OSError), _borrowed(thread) as descriptor:
+            poll = select.poll()
+            poll.register(descriptor, 0)
+            # What a peer sent before it hung up is still to be received.
+            failures = select.POLLERR | select.POLLHUP * (thread.regs.orig_rax not in _RECEIVES)
+            has_failed = any(events & failures for _, events in poll.poll(0))
+            return has_failed or bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_NONBLOCK)
     return False
+
+
+def _takes_control_data(thread: Thread) -> bool:
+    """A plain call for the rest would throw that away."""
+    return _words(thread, thread.regs.rsi + 32, 1) != (0,)
+
+
+def _may_send(thread: Thread) -> bool:
+    """A socket that has taken part of a write raises no SIGPIPE for the rest."""
+    return Allowance.SPLIT_VECTORS in thread.process.allowance and _is_socket(thread)
 
 
 def _waits_for_completions(regs: Registers) -> bool:

@@ -16,10 +16,12 @@ from typing import NamedTuple
 
 from ptcap.capture.software.thread import NO_SYSCALL, Thread
 from ptcap.capture.software.tracing import blocking_calls
+from ptcap.capture.software.tracing.seccomp import Allowance
 from ptcap.capture.target.ptrace import Registers
 
 EINTR = 2**64 - 4
 _ERESTARTSYS, _ERESTARTNOHAND = 2**64 - 512, 2**64 - 514
+_ERESTART_RESTARTBLOCK = 2**64 - 516
 _RESTARTS = frozenset(2**64 - code for code in (512, 513, 514, 516))
 _CLOSE = 3
 _NUDGE_AGAIN = 0.005  # seconds; any other stop of the thread's uses up an interrupt
@@ -63,8 +65,16 @@ class Repairs:
             return
         if regs.rax == EINTR or (regs.rax in _RESTARTS and blocking_calls.is_wait(thread)):
             self._wait_on(thread)
+        elif (
+            regs.rax == _ERESTART_RESTARTBLOCK and Allowance.RESTART not in thread.process.allowance
+        ):
+            regs.rax, thread.changed = _ERESTARTNOHAND, True
+            self._disturbed(thread, "a sleep began afresh, as seccomp may refuse to resume it")
         elif 0 < regs.rax < 2**63 and (rest := blocking_calls.rest_of_transfer(thread)):
-            if rest.orig_rax == regs.orig_rax or thread.process.allows_all_calls:
+            if (
+                rest.orig_rax == regs.orig_rax
+                or Allowance.SPLIT_VECTORS in thread.process.allowance
+            ):
                 thread.repair, thread.changed = Transfer(Registers.from_buffer_copy(regs)), True
                 rest.rax = _ERESTARTSYS
                 ctypes.pointer(regs)[0] = rest
@@ -77,17 +87,20 @@ class Repairs:
         """A call has returned. It is `suspect` if we have interrupted the thread meanwhile."""
         regs, repair = thread.regs, thread.repair
         if isinstance(repair, Transfer):
-            suspect |= regs.rax in _RESTARTS or 0 < regs.rax < 2**63
+            goes_on = regs.rax in _RESTARTS or regs.rax == EINTR or 0 < regs.rax < 2**63
+            suspect |= goes_on
+            if not goes_on:  # so that no later stop asks for the rest once more
+                repair.regs.orig_rax = NO_SYSCALL
             repair.regs.rax += regs.rax if regs.rax < 2**63 else 0
             settle(thread)
         if suspect or (regs.rax == EINTR and blocking_calls.is_wait(thread)):
             thread.recheck = True
             self.repair(thread)
 
-    def woken(self, thread: Thread) -> None:
-        """A call may have returned early for a signal that another thread has taken."""
+    def woken(self, thread: Thread, *, signalled: bool) -> None:
+        """A call may have returned early, if another thread was `signalled` while it ran."""
         regs = thread.regs
-        if blocking_calls.is_wait(thread) if regs.rax == EINTR else self._was_cut_short(thread):
+        if blocking_calls.is_wait(thread) if regs.rax == EINTR else signalled:
             self.repair(thread)
 
     def stopped(self, thread: Thread) -> None:
@@ -133,15 +146,6 @@ class Repairs:
         thread.regs.rax, thread.changed = result if deadline <= now else _ERESTARTNOHAND, True
         if now < deadline < math.inf:
             self._waiting.add(thread)
-
-    def _was_cut_short(self, thread: Thread) -> bool:
-        """Whether nothing but a signal can explain a short count."""
-        if not blocking_calls.rest_of_transfer(thread) or not blocking_calls.still_blocks(thread):
-            return False
-        timeout, _ = blocking_calls.timeout_of(thread)
-        return (
-            timeout is not None and time.monotonic() < self._seconds(thread.called_at) + timeout / 2
-        )
 
 
 def settle(thread: Thread) -> None:

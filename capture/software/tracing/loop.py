@@ -196,7 +196,7 @@ class PtraceLoop:
             at = recovery.recover(thread, state)
             if trapped:
                 if at is At.WOKEN:
-                    self._repairs.woken(thread)
+                    self._repairs.woken(thread, signalled=self._was_signalled_during_call(thread))
                 return self._proceed(thread)
             if at is At.CHECK and signals.is_fault(thread, number):
                 thread.step_at = thread.regs.rip  # it can run, but not be read
@@ -207,12 +207,23 @@ class PtraceLoop:
             if not stepper.finish(thread, state, number):
                 return self._proceed(thread)
         interruptions.settle(thread)
+        thread.process.signalled_at = read_tsc()
         if thread.pid == self._target.pid:
             self._target.signalled[number] = thread.tid
         signals.deliver(thread, number)
         if thread.signals.postponed:
             self._postponed.add(thread)
         return None
+
+    def _was_signalled_during_call(self, thread: Thread) -> bool:
+        """Whether another thread of its process has taken a signal, seen to by now or not."""
+        process, ours = thread.process, (recovery.TRAP_SIGNAL, ptrace.SYSCALL_STOP)
+        return process.signalled_at > thread.called_at or any(
+            self.threads.get(tid) in process.threads
+            and 0 < status >> 8 < 0x100
+            and status >> 8 not in ours
+            for tid, status in self._stops.waiting()
+        )
 
     def _event_stop(self, thread: Thread, *, job_control: bool) -> None:
         thread.load()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 import os
 import struct
-from collections.abc import Callable, Iterable
-from enum import IntEnum
+from collections.abc import Callable, Sequence
+from enum import Flag, auto
+from functools import reduce
 
 from ptcap.capture.target import procfs, ptrace
 
@@ -22,18 +23,24 @@ _NEEDED = (
     *((3, 3), (28, 0, 4096, 10), (25,), (11,)),
 )
 
-# What it can do without: openat and mmap for a shared unit, and write, sendto and recvfrom for the
-# rest of a vector that it has interrupted.
-_WANTED = ((257, 2**64 - 100, 0, os.O_CLOEXEC), (9, 0, 4096, 5, 0x02, 3), (1, 3), (44, 3), (45, 3))
+
+class Allowance(Flag):
+    """What a filter lets the tracer do, by the system calls that each takes."""
+
+    NOTHING = 0
+    TRANSLATE = auto()
+    SHARE_UNITS = auto()
+    SPLIT_VECTORS = auto()  # into single buffers, to continue a transfer
+    RESTART = auto()  # a sleep, which only tracing wakes for a signal that is ignored
+    ALL = TRANSLATE | SHARE_UNITS | SPLIT_VECTORS | RESTART
 
 
-class Allowance(IntEnum):
-    """Which of the tracer's system calls a filter allows."""
-
-    NOT_ENOUGH = 0
-    NEEDED = 1
-    ALL = 2
-
+_CALLS: dict[Allowance, Sequence[tuple[int, ...]]] = {
+    Allowance.TRANSLATE: _NEEDED,
+    Allowance.SHARE_UNITS: ((257, 2**64 - 100, 0, os.O_CLOEXEC), (9, 0, 4096, 5, 0x02, 3)),
+    Allowance.SPLIT_VECTORS: ((1, 3), (44, 3), (45, 3)),  # write, sendto, recvfrom
+    Allowance.RESTART: ((219,),),
+}
 
 _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
     0x00: operator.add,
@@ -54,13 +61,11 @@ _TESTS: dict[int, Callable[[int, int], int]] = {
 def allowance_by(program: bytes) -> Allowance:
     """What this array of struct sock_filter allows."""
     code = list(struct.iter_unpack("<HBBI", program))
-
-    def allows(calls: Iterable[tuple[int, ...]]) -> bool:
-        return all(_verdict(code, *call) & 0xFFFF0000 in _ALLOWING for call in calls)
-
-    if not allows(_NEEDED):
-        return Allowance.NOT_ENOUGH
-    return Allowance.ALL if allows(_WANTED) else Allowance.NEEDED
+    allowance = Allowance.NOTHING
+    for part, calls in _CALLS.items():
+        if all(_verdict(code, *call) & 0xFFFF0000 in _ALLOWING for call in calls):
+            allowance |= part
+    return allowance
 
 
 def allowance_of_running(tid: int) -> Allowance:
@@ -69,11 +74,11 @@ def allowance_of_running(tid: int) -> Allowance:
     if all(theirs.get(key) == ours.get(key) for key in ("Seccomp", "Seccomp_filters")):
         return Allowance.ALL  # it shares our container's filter, if there is one
     if theirs["Seccomp"] == "1":
-        return Allowance.NOT_ENOUGH
+        return Allowance.NOTHING
     try:
-        return min(map(allowance_by, ptrace.seccomp_filters(tid)), default=Allowance.ALL)
+        return reduce(operator.and_, map(allowance_by, ptrace.seccomp_filters(tid)), Allowance.ALL)
     except OSError:
-        return Allowance.ALL if theirs["Seccomp"] == "0" else Allowance.NOT_ENOUGH
+        return Allowance.ALL if theirs["Seccomp"] == "0" else Allowance.NOTHING
 
 
 def _verdict(code: list[tuple[int, ...]], number: int, *arguments: int) -> int:

@@ -43,6 +43,12 @@ class StopQueue:
             else:
                 self._queue.append(new)
 
+    def waiting(self) -> list[tuple[int, int]]:
+        """All the events that have happened, and are still to be taken."""
+        while event := next_status(0):
+            self._queue.append(event)
+        return list(self._queue)
+
     def is_forgotten(self, tid: int) -> bool:
         """Whether a thread is in a stop that has been taken from this queue already."""
         try:

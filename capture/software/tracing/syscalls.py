@@ -102,9 +102,9 @@ def before(thread: Thread, call: InSyscall) -> Obstacle | None:
         return Obstacle(reason, AS_ROOT)
     elif (number, first) in ((PRCTL, 22), (SECCOMP, 0), (SECCOMP, 1)):
         strict = second == 1 if number == PRCTL else (first, second) == (0, 0)
-        return confine(thread, Allowance.NOT_ENOUGH if strict else _allowance(thread, third))
+        return confine(thread, Allowance.NOTHING if strict else _allowance(thread, third))
     elif (number, first, second) in ((PRCTL, 26, 2), (PRCTL, 59, 1), (PRCTL, 59, 2)):
-        thread.sandboxed = True
+        thread.process.allowance &= ~Allowance.TRANSLATE
         return Obstacle("traps its own rdtsc or syscall instructions")
     elif (number, first) == (ARCH_PRCTL, 0x5001):
         return Obstacle("uses a shadow stack")
@@ -121,6 +121,8 @@ def after(thread: Thread, call: InSyscall) -> None:
         space.forget(start, end)
     if result > 2**64 - 4096:
         return
+    if number == MADVISE and third == mmap.MADV_DONTFORK:
+        space.forks_lack_code = True
     if number in (MMAP, MREMAP):
         space.forget(result, result + (second if number == MMAP else third))
     if number == MREMAP or (number in (MMAP, MPROTECT, PKEY_MPROTECT) and third & mmap.PROT_EXEC):
@@ -142,10 +144,9 @@ def after(thread: Thread, call: InSyscall) -> None:
 
 def confine(thread: Thread, allowance: Allowance) -> Obstacle | None:
     """Take in a seccomp filter of the thread's."""
-    thread.process.allows_all_calls &= allowance is Allowance.ALL
-    if allowance is not Allowance.NOT_ENOUGH:
+    thread.process.allowance &= allowance
+    if Allowance.TRANSLATE in allowance:
         return None
-    thread.sandboxed = True
     return Obstacle("has a seccomp filter that may refuse the translator")
 
 

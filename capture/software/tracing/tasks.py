@@ -61,9 +61,12 @@ class Tasks:
             process = Process(process.space.fork(pid), process)
             process.translating = parent.process.translating
         child = self._add(pid, tid, process, recorded=recorded)
-        child.name, child.sandboxed = parent.name, parent.sandboxed
+        child.name = parent.name
         if recorded:
             self._output.forked(pid, tid, parent.pid, parent.tid)
+        if process is not parent.process and process.space.forks_lack_code:
+            process.space.forget(_EVERYWHERE.start, _EVERYWHERE.stop)
+            process.space.discover(tid)
         return child
 
     def executed(self, old: Thread) -> Thread:
@@ -83,7 +86,7 @@ class Tasks:
         thread = self._add(
             pid, pid, self._new_process(pid, pid, old.process), recorded=old.recorded
         )
-        thread.sandboxed, thread.process.translating = old.sandboxed, not old.sandboxed
+        thread.process.translating = not old.sandboxed
         self._name(thread, exec=True)
         thread.process.space.discover(pid, fresh=_EVERYWHERE)
         return thread

@@ -10,6 +10,7 @@ from functools import partial
 from ptcap.capture.software.code.address_space import Region
 from ptcap.capture.software.thread import InCache, Process, Thread
 from ptcap.capture.software.tracing.inject import injection
+from ptcap.capture.software.tracing.seccomp import Allowance
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.syscalls import MUNMAP
 from ptcap.capture.software.translator import code_cache
@@ -99,7 +100,10 @@ class Translator:
         """Give a forked child a cache like its parent's, which had so many `changes` before."""
         if parent.cache:
             cache = self._create_cache(child, range(parent.cache.home.address, 2**64, 2**64))
-            cache.inherit(parent.cache, bindings=changes == parent.cache.changes)
+            cache.inherit(
+                parent.cache,
+                bindings=changes == parent.cache.changes and not parent.space.forks_lack_code,
+            )
 
     def leave(self, thread: Thread) -> None:
         """The thread has no more use for its area. If it died unseen, its entries are saved."""
@@ -173,7 +177,9 @@ def _may_share(thread: Thread) -> bool:
         limit, _ = resource.prlimit(thread.pid, resource.RLIMIT_AS)
     except PermissionError:
         return False
-    return thread.process.allows_all_calls and not 0 <= limit < _AMPLE_ADDRESS_SPACE
+    return (
+        Allowance.SHARE_UNITS in thread.process.allowance and not 0 <= limit < _AMPLE_ADDRESS_SPACE
+    )
 
 
 def _evict(threads: set[Thread]) -> None:

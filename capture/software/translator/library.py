@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import resource
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
@@ -25,12 +27,15 @@ class Library:
 
     def __init__(self, disk: DiskCache | None) -> None:
         self._disk = disk
+        self._most_alive = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8  # each has two files
         self._units: dict[tuple[object, Shape], _Held] = {}
 
     def unit_for(self, space: Space, region: Region) -> tuple[SharedUnit, Read]:
         """For a whole mapping of a file, or the vdso. Raises OSError if there is no memory."""
         identity, read = _source(space, region)
         key = identity, _shape(space, region)
+        if key not in self._units and len(SharedUnit.alive) >= self._most_alive:
+            raise OSError(errno.EMFILE, "too many units are in use")
         held = self._units.pop(key, None)
         if held and held.unit.full:
             held = _Held(SharedUnit(key[1]), held.name)
@@ -53,7 +58,7 @@ class Library:
 
     def _make_way(self) -> None:
         size = sum(held.unit.used for held in self._units.values())
-        while len(self._units) > _MOST_UNITS or size > _MOST_BYTES:
+        while len(self._units) > min(_MOST_UNITS, self._most_alive // 2) or size > _MOST_BYTES:
             oldest = self._units.pop(next(iter(self._units)))
             size -= oldest.unit.used
             self._save(oldest)

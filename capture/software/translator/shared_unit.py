@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ptcap.capture.software.code.address_space import LONGEST_INSTRUCTION, PAGE
 from ptcap.capture.software.translator import _native
@@ -35,7 +35,10 @@ class Shape(NamedTuple):
 class SharedUnit(Unit):
     """It keeps each page that it has translated from, and serves only code that has the same."""
 
+    alive: ClassVar[weakref.WeakSet[SharedUnit]] = weakref.WeakSet()
+
     def __init__(self, shape: Shape) -> None:
+        self.alive.add(self)
         self.shape = shape
         self.size = min(max(_EXPANSION * shape.size, _LEAST), _MOST)
         self.descriptor = os.memfd_create("ptcap")

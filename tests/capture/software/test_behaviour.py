@@ -137,8 +137,13 @@ def test_what_cannot_be_translated_is_stepped(case):
     assert session.complete
 
 
-def test_a_sandbox_that_allows_the_translator_changes_nothing():
-    passes([behaviour("obstacles.c"), "mild_sandbox"])
+@pytest.mark.parametrize("case", ["mild_sandbox", "sandbox_without_openat"])
+def test_a_sandbox_that_allows_the_translator_changes_nothing(case):
+    passes([behaviour("obstacles.c"), case])
+
+
+def test_a_sleep_is_not_resumed_by_a_call_that_the_sandbox_forbids():
+    passes([behaviour("obstacles.c"), "sandbox_without_restarts"], problems=["disturbed"])
 
 
 def test_a_32_bit_program_is_refused_before_it_runs(tmp_path):

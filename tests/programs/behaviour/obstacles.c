@@ -65,6 +65,22 @@ static void harsh_sandbox(void)
     forbid(SYS_tkill);
 }
 
+static void sandbox_without_openat(void)
+{
+    struct timeval time;
+
+    forbid(SYS_openat);
+    CHECK(!gettimeofday(&time, NULL)); /* the vdso has no translations yet */
+}
+
+static void sandbox_without_restarts(void)
+{
+    forbid(SYS_restart_syscall);
+    if (!fork())
+        _exit(usleep(50000));
+    CHECK(!usleep(1000000));
+}
+
 static void takes_the_caches_addresses(void)
 {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
@@ -100,5 +116,6 @@ __attribute__((used, section("__rseq_cs"))) static char critical_sections[32];
 #endif
 
 MAIN(CASE(debugs_its_child), CASE(attaches_to_its_child), CASE(enters_32_bit_mode),
-     CASE(mild_sandbox), CASE(harsh_sandbox), CASE(takes_the_caches_addresses),
+     CASE(mild_sandbox), CASE(harsh_sandbox), CASE(sandbox_without_openat),
+     CASE(sandbox_without_restarts), CASE(takes_the_caches_addresses),
      CASE(forks_with_no_descriptor_free), CASE(undumpable))

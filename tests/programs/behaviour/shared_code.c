@@ -34,6 +34,28 @@ static void patched_by_a_child(void)
     CHECK(WEXITSTATUS(status_of(child)) == 3 && answer() == 3);
 }
 
+static void crashes_in_a_child(int (*code)(void), int advice)
+{
+    CHECK(code() == 1 && !madvise(code, 4096, advice));
+    pid_t child = fork();
+
+    if (!child)
+        _exit(code());
+    CHECK(WTERMSIG(status_of(child)) == SIGSEGV);
+}
+
+static void kept_from_a_child(void)
+{
+    for (int i = 0; i < 2; i++) {
+        void *code = mmap(NULL, 4096, RWX, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+        memcpy(code, answer, 6);
+        CHECK(!mprotect(code, 4096, PROT_READ | PROT_EXEC));
+        crashes_in_a_child(code, i ? MADV_DONTFORK : MADV_WIPEONFORK);
+    }
+    crashes_in_a_child(answer, MADV_DONTFORK);
+}
+
 static void *spin(void *unused)
 {
     while ((seen = answer()) == 1)
@@ -120,6 +142,6 @@ static void many_rewrites(void)
     }
 }
 
-MAIN(CASE(patched_by_a_child), CASE(patched_under_a_thread), CASE(loaded_by_another_thread),
-     CASE(loaded_with_no_way_to_share), CASE(many_mappings), CASE(many_rewrites),
-     CASE(calls_from_generated_code))
+MAIN(CASE(kept_from_a_child), CASE(patched_by_a_child), CASE(patched_under_a_thread),
+     CASE(loaded_by_another_thread), CASE(loaded_with_no_way_to_share), CASE(many_mappings),
+     CASE(many_rewrites), CASE(calls_from_generated_code))

@@ -179,6 +179,69 @@ static void ended_by_job_control(void)
     CHECK(WEXITSTATUS(status) == 1);
 }
 
+/* The rest are natively short, and must not be made whole. */
+static void reader_goes_away(void)
+{
+    signal(SIGPIPE, SIG_IGN);
+    CHECK(!pipe(ends));
+    if (!fork())
+        _exit(read(ends[0], received, 1) + usleep(20000));
+    close(ends[0]);
+    ssize_t done = write(ends[1], sent, sizeof sent);
+
+    CHECK(done > 0 && done < (ssize_t)sizeof sent);
+}
+
+static void *shut_down(void *unused)
+{
+    CHECK(read(ends[1], received, 1) == 1);
+    usleep(20000);
+    shutdown(ends[0], SHUT_WR);
+    return unused;
+}
+
+static void socket_is_shut_down(void)
+{
+    pthread_t thread;
+
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    CHECK(!pthread_create(&thread, NULL, shut_down, NULL));
+    rain();
+    ssize_t done = write(ends[0], sent, sizeof sent);
+
+    CHECK(done > 0 && done < (ssize_t)sizeof sent);
+}
+
+static void file_into_its_own_pipe(void)
+{
+    int file = memfd_create("sent", 0);
+
+    CHECK(!pipe(ends) && write(file, sent, sizeof sent) == sizeof sent);
+    rain();
+    for (int i = 0; i < 2000; i++) {
+        ssize_t done = sendfile(ends[1], file, &(off_t){0}, sizeof sent);
+
+        CHECK(done > 0 && read(ends[0], received, sizeof received) == done);
+    }
+}
+
+static void descriptors_end_a_read(void)
+{
+    struct {
+        struct cmsghdr header;
+        int descriptors[2];
+    } control = {{sizeof control, SOL_SOCKET, SCM_RIGHTS}, {1, 1}};
+    struct iovec part = {received, 2};
+    struct msghdr message = {NULL, 0, &part, 1, &control, sizeof control, 0};
+
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    if (!fork())
+        _exit(usleep(30000) + sendmsg(ends[1], &message, 0));
+    rain();
+    part.iov_len = 100;
+    CHECK(recvmsg(ends[0], &message, MSG_WAITALL) == 2);
+}
+
 static void several_messages(void)
 {
     struct mmsghdr messages[2] = {0};
@@ -196,4 +259,6 @@ static void long_wait(void)
 }
 
 MAIN(CASE(timeouts), CASE(socket_timeouts), CASE(writes), CASE(reads), CASE(among_threads),
-     CASE(ended_by_a_handler), CASE(ended_by_job_control), CASE(several_messages), CASE(long_wait))
+     CASE(ended_by_a_handler), CASE(ended_by_job_control), CASE(reader_goes_away),
+     CASE(socket_is_shut_down), CASE(file_into_its_own_pipe), CASE(descriptors_end_a_read),
+     CASE(several_messages), CASE(long_wait))

@@ -9,6 +9,12 @@ from tests.capture.software.helpers import behaviour, eventually, record, record
 CASES = [
     *("timeouts", "socket_timeouts", "writes", "reads", "among_threads"),
     *("ended_by_a_handler", "ended_by_job_control"),
+    *(
+        "reader_goes_away",
+        "socket_is_shut_down",
+        "file_into_its_own_pipe",
+        "descriptors_end_a_read",
+    ),
 ]
 EPOLL_WAIT = b"232 "
 

@@ -70,3 +70,7 @@ def test_nothing_is_kept_of_a_process_that_has_ended():
     script = f"{count}; {count}; " + "/bin/true; (:); " * 40 + count
     *_, files, maps, files_after, maps_after = map(int, record(["sh", "-c", script]).stdout.split())
     assert files_after - files < 20 and maps_after - maps < 20
+
+
+def test_a_child_does_not_run_code_that_was_kept_from_it():
+    assert record_as_native([behaviour("shared_code.c"), "kept_from_a_child"]).stdout == b"ok\n"
