@@ -73,8 +73,7 @@ class Timeline:
         self._context = context = SessionContext(session, inline=inline)
         self._numbers = FunctionNumbers(context)
         self._progress = progress
-        first_tsc = min((piece.tsc for piece in all_pieces(session) if piece.tsc), default=0)
-        self._origin = context.time(first_tsc) or 0
+        self._origin = origin_of(context)
         self._survey: dict[Thread, native.Spans] = {}
         for _ in self._pass(self._survey, ENDLESS, 0):
             pass
@@ -158,6 +157,12 @@ class Timeline:
         if not (progress := self._progress):
             return None
         return lambda done, total: progress((which * total + done) // 2, total)
+
+
+def origin_of(context: SessionContext) -> int:
+    """The time at which the trace began, or 0."""
+    tscs = (piece.tsc for piece in all_pieces(context.session) if piece.tsc)
+    return context.time(min(tscs, default=0)) or 0
 
 
 def _too_short(threads: dict[Thread, native.Spans]) -> list[int]:

@@ -30,6 +30,7 @@ COMMANDS = {
     "debug-files": "Which images lack names or lines; add their debug files",
     "verify": "Whether a session is whole",
     "report": "What ran, and how often",
+    "calls": "Every call of one function, and why the slowest were slow",
     "history": "The last things that ran",
     "packets": "The PT packets",
     "export": "Write a session in another tool's format",

@@ -103,3 +103,12 @@ def table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> It
 def label(function: Function, width: int) -> str:
     """Its name, for people."""
     return shorten(function.name, width) + " (inlined)" * (function.kind == "inline")
+
+
+def duration(nanoseconds: int | None) -> str:
+    if nanoseconds is None:
+        return ""
+    for scale, unit in ((10**9, "s"), (10**6, "ms"), (10**3, "us")):
+        if nanoseconds >= scale:
+            return f"{nanoseconds / scale:.2f} {unit}"
+    return f"{nanoseconds} ns"

@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING
 from ptcap import lazy
 
 _NAMES = {
+    "answers.calls.model": "Call CallBranch CallDetail Distribution FunctionCalls",
+    "answers.calls.slowest": "call_detail function_calls",
     "answers.coverage": "Coverage Edge Span coverage",
     "answers.debug_files": "DebugStatus debug_status save_debug_files",
     "elf.inlined_calls": "InlinedCall",
@@ -34,6 +36,13 @@ _NAMES = {
 }
 
 if TYPE_CHECKING:
+    from ptcap.answers.calls.model import Call as Call
+    from ptcap.answers.calls.model import CallBranch as CallBranch
+    from ptcap.answers.calls.model import CallDetail as CallDetail
+    from ptcap.answers.calls.model import Distribution as Distribution
+    from ptcap.answers.calls.model import FunctionCalls as FunctionCalls
+    from ptcap.answers.calls.slowest import call_detail as call_detail
+    from ptcap.answers.calls.slowest import function_calls as function_calls
     from ptcap.answers.coverage import Coverage as Coverage
     from ptcap.answers.coverage import Edge as Edge
     from ptcap.answers.coverage import Span as Span

@@ -237,16 +237,8 @@ def _row(profile: Profile, entry: FunctionProfile | CallNode, indent: str) -> tu
     for count in (entry.instructions, entry.inclusive_instructions):
         cells += [f"{count:,}", f"{100 * count / (profile.instructions or 1):.1f}"]
     name = indent + _decoding.label(entry.function, NAME_WIDTH)
-    return *cells, _time(entry.time), _time(entry.inclusive_time), name, entry.function.image.name
-
-
-def _time(nanoseconds: int | None) -> str:
-    if nanoseconds is None:
-        return ""
-    for scale, unit in ((10**9, "s"), (10**6, "ms"), (10**3, "us")):
-        if nanoseconds >= scale:
-            return f"{nanoseconds / scale:.2f} {unit}"
-    return f"{nanoseconds} ns"
+    times = map(_decoding.duration, (entry.time, entry.inclusive_time))
+    return *cells, *times, name, entry.function.image.name
 
 
 def _report_json(

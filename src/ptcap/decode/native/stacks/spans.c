@@ -69,8 +69,10 @@ static void begin(Spans *spans, size_t depth)
         APPEND(&spans->kept, SpanRow, span->subject, parent, depth, span->flags,
                .start = span->instructions, .start_time = span->time, .continues = span->continues);
     } else {
+        span->row = spans->entered++;
         APPEND(&spans->kept, SpanEvent, SPAN_ENTER, span->subject, depth, span->flags,
-               span->instructions, span->time, Py_MAX(span->position, spans->first), 0);
+               span->instructions, span->time, Py_MAX(span->position, spans->first),
+               .continues = span->continues);
     }
 }
 
@@ -81,7 +83,7 @@ static void end(Spans *spans, const Span *span, size_t depth, unsigned flags)
     if (!spans->as_rows) {
         APPEND(&spans->kept, SpanEvent, SPAN_LEAVE, span->subject, depth, flags, now->instructions,
                now->time, Py_MIN(now->position, spans->last),
-               now->instructions - span->instructions);
+               .inclusive = now->instructions - span->instructions);
     } else if ((size_t)span->row < LENGTH(&spans->kept, SpanRow)) {
         SpanRow *row = ITEMS(&spans->kept, SpanRow) + span->row;
         row->flags |= flags | (now->gaps > span->gaps ? SPAN_HAS_GAP : 0);

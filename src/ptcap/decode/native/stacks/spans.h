@@ -25,7 +25,10 @@ typedef struct {
 typedef struct {
     int64_t kind, subject, depth, flags; /* a gap's subject is its index in the log */
     uint64_t instructions, time, position;
-    uint64_t inclusive; /* instructions, for one that leaves */
+    union {
+        uint64_t inclusive; /* instructions, for one that leaves */
+        int64_t continues; /* for one that enters: how many had, before the one it resumes; or -1 */
+    };
 } SpanEvent;
 
 typedef struct {
@@ -50,6 +53,7 @@ typedef struct {
     Table numbers;
     Buffer open, kept;
     size_t begun; /* of the open spans */
+    uint32_t entered;
     Py_ssize_t starts;
     size_t callers_left; /* drawn, and not yet returned to */
     bool has_started, is_caller_next;

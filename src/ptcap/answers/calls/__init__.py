@@ -1,0 +1,1 @@
+"""The calls of one function: how much they cost, which were slow, and why."""

@@ -1,0 +1,143 @@
+"""Which function a person means by a name, and the name that it keeps from build to build."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import shlex
+from collections.abc import Iterable
+
+from ptcap.decode.model import Function
+from ptcap.errors import UsageError
+
+LISTED_CHOICES = 12
+
+_CLONE = (
+    r"\.(?:cold|localalias|(?:part|isra|constprop|lto_priv|llvm|specialized|__uniq)\.\w+)(?:\.\w+)*"
+)
+_SUFFIXES = re.compile(
+    rf" \[clone [^]]*\]| \({_CLONE}\)$|{_CLONE}$|\.\d+$|::h[0-9a-f]{{16}}\b|@@.*"
+)
+_CRATE_HASH = re.compile(r"(?<=\w)\[[0-9a-f]{8,16}\]")
+_OPERATOR = re.compile(r"\boperator\s*(\(\)|[<>=-]+\*?| [\w ]+)")
+_BRACKETED = re.compile(r"<[^<>]*>|\([^()]*\)|\[abi:\w+\]")
+_QUALIFIERS = re.compile(r"( (const|volatile|&&?))+$")
+
+
+class UnknownFunctionError(UsageError):
+    """No function of that name ran."""
+
+
+def lasting_name(name: str) -> str:
+    """Without what a compiler adds to a copy or a part of a function, and without Rust's hashes."""
+    while (shorter := _SUFFIXES.sub("", name)) != name and shorter:
+        name = shorter
+    return _CRATE_HASH.sub("", name)
+
+
+def is_part(name: str) -> bool:
+    """Whether the compiler split this off a function, so that to enter it is no new call."""
+    return bool(re.search(r"\.(cold|part)\b", name)) and lasting_name(name) != name
+
+
+def bare_name(name: str) -> str:
+    """With its scopes, but no return type, parameters or template arguments."""
+    name = re.sub(
+        r"^<(?:&|mut |dyn )*([^<> ]+)(?:<.*>)?(?: as .*)?>::", r"\1::", lasting_name(name)
+    )
+    name = re.sub(r"\.\(\*(\w+)\)", r".\1", name)  # a Go method
+    operator = _OPERATOR.search(name)
+    name = _OPERATOR.sub("\0", name, count=1)
+    while (shorter := _BRACKETED.sub("", name)) != name:
+        name = shorter
+    name = _QUALIFIERS.sub("", name).strip().rpartition(" ")[2].replace("::::", "::").strip(":")
+    return name.replace("\0", operator[0]) if operator else name
+
+
+class Wanted:
+    """A short or a full name, `IMAGE:NAME`, or `IMAGE:0xOFFSET`."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        placed = re.fullmatch(r"([^:<( ]+):(?!:)(.+)", text)
+        self._image: str | None = placed[1] if placed else None
+        self._name: str = placed[2] if placed else text
+        self._word = max(re.findall(r"\w+", self._name), key=len, default="")
+
+    def fits(self, function: Function) -> bool:
+        return self._closeness(function) > 0
+
+    def choose(self, functions: list[Function]) -> set[Function]:
+        """The one that fits best, with its clones and its inlined copies."""
+        closeness = {function: self._closeness(function) for function in functions}
+        best = max(closeness.values(), default=0)
+        if not best:
+            raise self._unknown(functions)
+        found = {function for function in functions if closeness[function] == best}
+        own = {f for f in found if f.kind != "inline"}
+        inlined = {(bare_name(f.name), f.image) for f in found - own}
+        distinct = {(lasting_name(f.name), f.image) for f in own or found}
+        has_twins = len({(f.name, f.image, f.offset * (f.kind == "native")) for f in own}) > len(
+            {(f.name, f.image) for f in own}
+        )
+        if (
+            len(distinct) > 1
+            or has_twins
+            or len(inlined | {(bare_name(n), i) for n, i in distinct}) > 1
+        ):
+            raise UsageError(
+                f"{self._text!r} could be several functions",
+                remedy=f"give one of {_listed(_unique_names(found))}",
+            )
+        return found
+
+    def _closeness(self, function: Function) -> int:
+        if function.name == self._text:
+            return 4 if is_part(function.name) or lasting_name(function.name) != self._text else 3
+        if self._image and self._image not in (function.image.name, function.image.filename):
+            return 0
+        if self._image and self._name == f"{function.offset:#x}" and function.kind != "inline":
+            return 4
+        if self._word not in function.name:
+            return 0
+        if function.name == self._name:
+            return 3
+        bare = bare_name(function.name)
+        if self._name in (lasting_name(function.name), bare):
+            closeness = 3
+        elif bare.endswith((f"::{self._name}", f".{self._name}", f"/{self._name}")):
+            closeness = 2
+        else:
+            return 0
+        return 1 if is_part(function.name) else closeness
+
+    def _unknown(self, functions: list[Function]) -> UsageError:
+        names = {bare_name(function.name): None for function in functions}
+        by_last = {re.split(r"::|\.", name)[-1]: name for name in names} | {n: n for n in names}
+        near = [by_last[name] for name in difflib.get_close_matches(self._name, by_last, 5)]
+        near += [name for name in names if self._name.lower() in name.lower()][:5]
+        remedy = "`ptcap report --inline --limit 0` lists those that did"
+        return UnknownFunctionError(
+            f"no function named {self._text!r} ran",
+            remedy=f"the nearest are {_listed(dict.fromkeys(near))}" if near else remedy,
+        )
+
+
+def _unique_names(functions: set[Function]) -> list[str]:
+    names = set()
+    for function in functions:
+        twins = [other for other in functions if other.name == function.name]
+        at_home = [o for o in twins if o.image.name == function.image.name]
+        if len({other.image for other in at_home}) > 1:
+            names.add(f"{function.image.filename}:{function.name}")
+        elif sum(other.kind == "native" for other in at_home) > 1 and function.kind == "native":
+            names.add(f"{function.image.name}:{function.offset:#x}")
+        else:
+            names.add(f"{function.image.name}:" * (len(twins) > len(at_home)) + function.name)
+    return sorted(names)
+
+
+def _listed(names: Iterable[str]) -> str:
+    quoted = [*map(shlex.quote, names)]
+    rest = len(quoted) - LISTED_CHOICES
+    return ", ".join(quoted[:LISTED_CHOICES]) + f", and {rest:,} more" * (rest > 0)

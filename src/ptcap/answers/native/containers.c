@@ -1,0 +1,2 @@
+/* The decoder's, which its own module does not export. */
+#include "../../decode/native/containers.c"
