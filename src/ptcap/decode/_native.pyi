@@ -65,6 +65,9 @@ SPAN_UNFINISHED: int
 SPAN_HAS_GAP: int
 THREAD_INTERRUPTED: int
 THREAD_LOST: int
+WAIT_FOR_NOTHING: int
+WAIT_FOR_ITS_LIKE: int  # a stack that would fit, had it moved
+WAIT_FOR_ITS_ADDRESS: int
 GAP_OVERFLOW: int
 GAP_MISSING_CODE: int
 GAP_BAD_INSTRUCTION: int
@@ -223,12 +226,12 @@ class Stack:
         start: int = 0,
         instructions: int = ...,
         tsc: int = ...,
-        is_patient: bool = False,
+        patience: int = ...,
     ) -> int:
         """Apply records from `start` on, and give the index of the first that was not.
 
-        It stops at one beyond `instructions` or `tsc`. In a survey it also stops at a stack that
-        no thread has parked, though at `start` only if it `is_patient`.
+        It stops at one beyond `instructions`. A survey stops at a branch after `tsc`, and at a stack
+        that no thread has parked, or for the record at `start`, as far as its `patience` goes.
         """
 
     def move_on(self, instructions: int, tsc: int, /) -> None:

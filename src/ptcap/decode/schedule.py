@@ -110,6 +110,13 @@ def eagerly(
     progress: Progress | None = None,
 ) -> Iterator[Slice]:
     """Slices from whole pieces, decoded here or on `executor`. `absorb` gets each summary."""
+    if not executor and not _is_per_cpu(context.session):  # so no slice has to wait for its turn
+        for follower, parts in itertools.groupby(
+            lazily(context, mode, wanted, progress), key=lambda pair: pair[1]
+        ):
+            yield from (part for part, _ in parts)
+            absorb(summarize(follower))
+        return
     if executor:
         results = _on_executor(executor, context, mode, wanted, summarize)
     else:

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from collections import Counter
-from functools import cache
 
 import pytest
 
@@ -12,17 +11,13 @@ import ptcap
 from ptcap import decode
 from ptcap.decode.following import SessionContext
 from tests.decode.programs import record
+from tests.decode.stacks.recordings import switching
 from tests.decode.views import assert_views_agree, stacks_of, tree_of
 from tests.support import build, ptcap_command
 
 OURS = {"fiber_main", "plain", "catching", "saving"}
 EXITS = ["exceptions", "nearest longjmp", "any longjmp", "longjmp after alloca", "sigaltstack"]
 SWITCHES = ["swapcontext", "longjmp between stacks", "switch by return", "switch by jump"]
-
-
-@cache
-def switching(case, probes=200, **options):
-    return record(build("stacks/switching.cpp", "-O2", "-static"), case, str(probes), **options)
 
 
 @pytest.fixture
@@ -47,6 +42,14 @@ def test_every_stack_is_the_programs_own(cut_every, case):
     assert not profile.guesses
     cut_every(1)
     assert tree_of(decode.profile(session)) == tree_of(profile)
+
+
+def test_stacks_that_are_copied_to_the_same_place():
+    """Two that wait at the same address and depth look alike, until their returns differ."""
+    session = switching("copied stacks")
+    pairs = list(zip(probed(session), printed(session), strict=True))
+    assert all(ours.split()[-1] == own.split()[-1] for ours, own in pairs)
+    assert sum(ours == own for ours, own in pairs) > 0.9 * len(pairs)
 
 
 def test_the_stepper_notes_the_same():

@@ -203,6 +203,36 @@ template <void how(char **, char *)> void swaps_by_hand()
     sink = 0;
 }
 
+// As greenlets do: all run at the same addresses, and each is copied away while it waits.
+static char *shared_top;
+static Fiber *leaving;
+
+static void copy_stacks()
+{
+    memcpy(leaving->stack, leaving->pointer, shared_top - leaving->pointer);
+    if (current->started) {
+        memcpy(current->pointer, current->stack, shared_top - current->pointer);
+    } else {
+        *(void (**)())(shared_top - 16) = fiber_main;
+        current->pointer = shared_top - 64, current->started = true;
+    }
+}
+
+extern "C" void by_copying(char **old, char **pointer, char *scratch, void copy());
+asm(".text; .type by_copying, @function; by_copying:"
+    "push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi);"
+    "mov %rsi, %rbx; mov %rdx, %rsp; call *%rcx; mov (%rbx), %rsp;"
+    "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx; ret;"
+    ".size by_copying, . - by_copying");
+
+KEEP void swaps_by_copying()
+{
+    alignas(16) static char scratch[STACK];
+    leaving = pass_on();
+    by_copying(&leaving->pointer, &current->pointer, scratch + STACK, copy_stacks);
+    sink = 0;
+}
+
 // Two threads take turns, so each resumes fibers that the other has left.
 static sem_t turns[2];
 static ucontext_t homes[2];
@@ -234,6 +264,8 @@ int main(int, char **arguments)
     CASE("longjmp between stacks", swaps_by_longjmp);
     CASE("switch by return", swaps_by_hand<by_return>);
     CASE("switch by jump", swaps_by_hand<by_jump>);
+    CASE("copied stacks", swaps_by_copying);
+    shared_top = (char *)((unsigned long)__builtin_frame_address(0) & -16);
     CASE("threads", moves_between_threads);
     probes = atoi(arguments[2]);
     if (disturb == moves_between_threads) {

@@ -1,7 +1,7 @@
 """Finds the stacks that one thread parked and another resumed, as Go's goroutines are.
 
 Every view takes the threads one at a time, so these are found beforehand, when a thread first
-comes to a stack that it does not know. The survey runs a process's threads side by side. A software
+goes to another stack. The survey runs a process's threads side by side. A software
 trace has times only here and there, so a thread also waits for a stack that is not yet parked.
 """
 
@@ -20,6 +20,9 @@ from ptcap.decode.stacks.thread_stack import ENDLESS, ThreadStack
 if TYPE_CHECKING:
     from ptcap.decode.following import SessionContext, Slice
 
+# Each PSB of a software trace moves its time on by a tick, which says nothing of the real time.
+UNMEASURED_TICKS = 1000
+
 
 class _Thread:
     """It stands before a record that came between the times `tsc` and `deadline`."""
@@ -34,25 +37,26 @@ class _Thread:
     def __lt__(self, other: _Thread) -> bool:
         return (self.tsc, self.tid) < (other.tsc, other.tid)
 
-    def run(self, until: int, is_patient: bool = True) -> bool:
+    def run(self, until: int, patience: int = native.WAIT_FOR_ITS_ADDRESS) -> bool:
         """Go on up to the time `until`, or until it has to wait. Says whether it moved."""
         engine, before = self.stack.engine, (self._part, self._index)
         while True:
             part, times = self._part, times_of(self._part.log)
             self._index = engine.follow(
-                part.log, part.bulk, self._index, tsc=until, is_patient=is_patient
+                part.log, part.bulk, self._index, tsc=until, patience=patience
             )
             if self._index < len(times):
                 break
             engine.move_on(part.instructions, 0)
             if not (following := next(self._rest, None)):
+                engine.clear()
                 self.has_ended = True
                 return True
             self.stack.begin(following)
-            self._part, self._index, is_patient = following, 0, True
+            self._part, self._index, patience = following, 0, native.WAIT_FOR_ITS_ADDRESS
         self.tsc = times[self._index]
         self.is_waiting = self.tsc <= until
-        later = bisect_right(times, self.tsc, self._index)
+        later = bisect_right(times, self.tsc + UNMEASURED_TICKS, self._index)
         self.deadline = times[later] if later < len(times) else ENDLESS
         return self._part is not before[0] or self._index != before[1]
 
@@ -89,7 +93,10 @@ def _run_in_order(threads: list[_Thread]) -> None:
             thread = heapq.heappop(ready)
             thread.run(min(ready[0].tsc, deadline) if ready else deadline)
         else:  # no other thread can have parked it in time
-            thread = min(waiting, key=lambda thread: (thread.deadline, thread))
+            waiting.sort(key=lambda thread: (thread.deadline, thread))
+            moved = (t for t in waiting if t.run(t.tsc, native.WAIT_FOR_ITS_LIKE))
+            if not (thread := next(moved, None)):
+                thread = waiting[0]
+                thread.run(thread.tsc, native.WAIT_FOR_NOTHING)
             waiting.remove(thread)
-            thread.run(thread.tsc, is_patient=False)
         put_back(thread)

@@ -9,6 +9,7 @@
 
 #define WORD 8
 #define ARGUMENTS 256           /* bytes that a branch may add to or take from the top frame */
+#define MANY_ARGUMENTS 2048     /* the same, for a jump to the start of a function */
 #define LARGEST_FRAME (1 << 20) /* that is unwound into by its extent alone */
 #define GO_STACK_ALIGNMENT 2048 /* a goroutine's stack is moved by a multiple of this */
 #define SEARCHED_STACKS 4096
@@ -45,15 +46,15 @@ static bool fits_exactly(const Frame *call, uint32_t pointer, const Record *tran
 
 static bool fits_if_moved(const Frame *call, uint32_t pointer, const Record *transfer)
 {
-    return call->return_address == transfer->address &&
-           (height(pointer, call) - WORD) % GO_STACK_ALIGNMENT == 0;
+    return call->kind == FRAME_CALLED && call->return_address == transfer->address &&
+           (!call->slot || (height(pointer, call) - WORD) % GO_STACK_ALIGNMENT == 0);
 }
 
 /* The frame of the function reached, from `frame` down, whose call fits. */
 static Frame *find_caller(Frame *frame, Fit fits, uint32_t pointer, const Record *transfer)
 {
     for (; frame->kind != FRAME_BOTTOM; frame--)
-        if (frame->slot && frame[-1].owner == transfer->function && fits(frame, pointer, transfer))
+        if (frame[-1].owner == transfer->function && fits(frame, pointer, transfer))
             return running(frame - 1);
     return NULL;
 }
@@ -69,12 +70,12 @@ static Frame *find_extent(Frame *frame, uint32_t pointer, const Record *transfer
         bool is_over_inner = above > 0 && above <= LARGEST_FRAME;
         bool is_under_call = height(pointer, call) <= 0 && height(pointer, call) >= -LARGEST_FRAME;
         bool is_same = frame->function == transfer->function && frame->kind != FRAME_INLINED;
-        if (is_same && (call->slot ? is_under_call : is_over_inner))
+        if (is_same && (call->slot ? is_under_call && (!inner || above > 0) : is_over_inner))
             return frame;
         if (is_any && call->slot && is_under_call && is_over_inner)
             return running(frame);
-        if (frame->slot)
-            inner = frame;
+        if (frame->slot || frame->kind == FRAME_HANDLER) /* which may have a stack of its own */
+            inner = frame->slot ? frame : NULL;
     }
     return NULL;
 }
@@ -101,14 +102,14 @@ static Frame *call_above(Frame *caller)
 static void move(Frame *caller, uint32_t pointer)
 {
     Frame *call = call_above(caller);
-    uint32_t distance = height(pointer, call) - WORD;
+    uint32_t distance = call->slot ? height(pointer, call) - WORD : 0;
 
     for (; call->kind != FRAME_BOTTOM; call--)
         call->slot += call->slot ? distance : 0;
 }
 
 /* For a parked stack that has moved, or whose frame has changed size. The newest come first. */
-static bool switch_by_search(Stack *stack, uint32_t pointer, const Record *transfer)
+static bool switch_by_search(Stack *stack, uint32_t pointer, const Record *transfer, bool has_rival)
 {
     size_t length = parking_length(stack->parking);
     Berth moved = {0};
@@ -128,9 +129,10 @@ static bool switch_by_search(Stack *stack, uint32_t pointer, const Record *trans
     }
     if (fitting) {
         move(moved.frame, pointer);
+        parked_at(stack->parking, moved.index)->thread = NULL; /* so a survey notes its choice */
         switch_to(stack, moved);
     }
-    if (fitting > 1)
+    if (fitting > 1 || (fitting && has_rival))
         guess(stack, stack->frames + !is_empty(stack));
     return fitting;
 }
@@ -159,11 +161,8 @@ static bool ask_for_survey(Stack *stack)
     return switch_by_survey(stack);
 }
 
-static bool unwind(Stack *stack, Frame *frame, const Record *transfer)
+static bool unwind(Stack *stack, Frame *frame)
 {
-    /* A return past several calls may come from a stack that was copied away, as a greenlet's. */
-    if (frame && transfer->kind == RECORD_RETURN && frame < running(call_of(top(stack)) - 1))
-        park_copy(stack);
     if (frame)
         unwind_to(stack, frame);
     return frame;
@@ -176,6 +175,8 @@ static bool follow_nearby(Stack *stack, uint32_t pointer, const Record *transfer
     int32_t above = call->slot ? height(pointer, call) : 0;
     bool is_return = transfer->kind == RECORD_RETURN;
     bool is_same = transfer->function == top(stack)->owner;
+    bool is_tail_call = !is_return && is_entry(transfer);
+    int32_t reach = is_tail_call ? MANY_ARGUMENTS : ARGUMENTS;
 
     if (running(top(stack))->flags & BLOCK_SWITCHES && call->slot && above != WORD)
         return false;
@@ -183,12 +184,13 @@ static bool follow_nearby(Stack *stack, uint32_t pointer, const Record *transfer
         follow_retpoline(stack, transfer);
     } else if (call->return_address == transfer->address && above >= 0 && above <= ARGUMENTS) {
         return_from_call(stack, transfer);
-    } else if (is_return && call->kind != FRAME_CALLED && (!call->slot || above == WORD)) {
+    } else if (is_return && call->kind != FRAME_CALLED && above >= 0 && above <= ARGUMENTS) {
         pop_from(stack, call);
         arrive_in(stack, transfer);
-    } else if (above <= 0 && (is_same ? !is_return : call->slot && above >= -ARGUMENTS)) {
-        if (!is_same)
-            follow_jump(stack, transfer);
+    } else if (is_same && !is_return && above <= 0) {
+        return true;
+    } else if (!is_same && call->slot && above >= -reach && above <= (is_tail_call ? reach : 0)) {
+        follow_jump(stack, transfer);
     } else {
         return false;
     }
@@ -199,10 +201,12 @@ static void follow_to_unknown(Stack *stack, uint32_t pointer, const Record *tran
 {
     Frame *call = call_of(top(stack)), *frame;
 
-    if (call->return_address == transfer->address) { /* on another stack, or one that has moved */
+    if (call->return_address == transfer->address) {
+        park_copy(stack); /* it may have been copied away, as a greenlet's is, to come back later */
         return_from_call(stack, transfer);
         guess(stack, top(stack));
-    } else if ((frame = find_extent(top(stack), pointer, transfer, true))) {
+    } else if (!(running(top(stack))->flags & BLOCK_SWITCHES) &&
+               (frame = find_extent(top(stack), pointer, transfer, true))) {
         unwind_to(stack, frame);
         follow_jump(stack, transfer);
     } else if (!call->slot && transfer->kind == RECORD_RETURN) {
@@ -217,41 +221,56 @@ static void follow_to_unknown(Stack *stack, uint32_t pointer, const Record *tran
     }
 }
 
+static bool is_jump_table(const Stack *stack, uint32_t pointer, const Record *transfer)
+{
+    const Frame *call = call_of(top(stack));
+
+    return transfer->kind != RECORD_RETURN && transfer->function == top(stack)->owner &&
+           call->slot && height(pointer, call) <= 0 && height(pointer, call) >= -LARGEST_FRAME &&
+           transfer->address != call->return_address &&
+           !(running(top(stack))->flags & BLOCK_SWITCHES);
+}
+
 bool follow_by_pointer(Stack *stack, const Record *transfer)
 {
     uint32_t pointer = stack->pointer.value;
-    Frame *last = top(stack), *frame;
+    Frame *last = top(stack);
+    bool switches = running(last)->flags & BLOCK_SWITCHES;
 
-    if (switch_by_survey(stack) ||
-        unwind(stack, find_caller(last, fits_exactly, pointer, transfer), transfer) ||
+    /* What this thread has parked may have run on another since, so the survey comes first. */
+    if (is_jump_table(stack, pointer, transfer) || switch_by_survey(stack) ||
+        unwind(stack, find_caller(last, fits_exactly, pointer, transfer)) ||
+        (stack->parking->count && ask_for_survey(stack)) ||
         switch_by_slot(stack, fits_exactly, pointer, transfer) ||
-        unwind(stack, find_caller(last, fits_slot, pointer, transfer), transfer) ||
+        unwind(stack, find_caller(last, fits_slot, pointer, transfer)) ||
         switch_by_slot(stack, fits_slot, pointer, transfer) ||
         follow_nearby(stack, pointer, transfer))
         return true;
     if (is_entry(transfer)) {
-        bool switches = running(last)->flags & BLOCK_SWITCHES;
         if (call_of(last)->slot || switches || transfer->kind == RECORD_RETURN)
             start_stack(stack, transfer, pointer);
         else
             follow_jump(stack, transfer);
         return true;
     }
-    Frame *moved = find_caller(last, fits_if_moved, pointer, transfer);
-    if (!moved && (frame = find_extent(last, pointer, transfer, false)))
-        return unwind(stack, frame, transfer);
+    bool is_jump = transfer->kind != RECORD_RETURN;
+    Frame *moved = is_jump ? find_caller(last, fits_if_moved, pointer, transfer) : NULL;
+    if (!switches && !moved && unwind(stack, find_extent(last, pointer, transfer, false)))
+        return true;
 
     /* This thread has never seen the stack there. Unless it has just grown, another may have. */
-    bool has_grown =
-        moved && call_above(moved)->flags & BLOCK_SWITCHES && transfer->kind != RECORD_RETURN;
-    if (!has_grown && stack->is_patient)
-        return false;
-    if (!has_grown && ask_for_survey(stack))
-        return true;
-    if (moved && transfer->kind != RECORD_RETURN) {
+    if (!moved || !(call_above(moved)->flags & BLOCK_SWITCHES)) {
+        if (stack->patience == WAIT_FOR_ITS_ADDRESS)
+            return false;
+        if (ask_for_survey(stack) || switch_by_search(stack, pointer, transfer, moved))
+            return true;
+    }
+    if (moved) {
         move(moved, pointer);
         unwind_to(stack, moved);
-    } else if (!switch_by_search(stack, pointer, transfer)) {
+    } else if (stack->patience == WAIT_FOR_ITS_LIKE) {
+        return false;
+    } else {
         follow_to_unknown(stack, pointer, transfer);
     }
     return true;

@@ -161,6 +161,6 @@ bool stack_follow(Stack *stack, const Record *record)
         stack->state = THREAD_LOST;
         break;
     }
-    stack->pointer.is_known = false;
+    stack->pointer.is_known = stack->pointer.has_parked = false;
     return true;
 }

@@ -227,23 +227,33 @@ static bool follow_record(StackObject *self, Record record, size_t index, PyObje
 
 static PyObject *follow(StackObject *self, PyObject *arguments, PyObject *keywords)
 {
-    static char *names[] = {"log", "bulk", "start", "instructions", "tsc", "is_patient", NULL};
+    static char *names[] = {"log", "bulk", "start", "instructions", "tsc", "patience", NULL};
     unsigned long long most = UINT64_MAX, latest = UINT64_MAX, index = 0;
     PyObject *log, *bulk;
-    int is_patient = 0;
+    int patience = WAIT_FOR_NOTHING;
 
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "SS|KKKp", names, &log, &bulk, &index,
-                                     &most, &latest, &is_patient) ||
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "SS|KKKi", names, &log, &bulk, &index,
+                                     &most, &latest, &patience) ||
         !begin(self))
         return NULL;
     const Record *records = (const Record *)PyBytes_AS_STRING(log);
     size_t count = PyBytes_GET_SIZE(log) / sizeof(Record);
     for (size_t first = index; index < count; index++) {
         const Record *record = &records[index];
-        self->stack.is_patient = self->stack.is_surveying && (is_patient || index > first);
-        if (self->before + record->instructions > most || record->time > latest ||
+        self->stack.patience = !self->stack.is_surveying ? WAIT_FOR_NOTHING
+                               : index > first           ? WAIT_FOR_ITS_ADDRESS
+                                                         : patience;
+        bool is_branch = self->stack.pointer.is_known && record->kind != RECORD_SLOT;
+        if (self->before + record->instructions > most || (is_branch && record->time > latest) ||
             !follow_record(self, *record, index, bulk) || PyErr_Occurred())
             break;
+    }
+    /* Go lets go of a goroutine long before it jumps to the next, and may sleep in between. */
+    Stack *stack = &self->stack;
+    if (stack->is_surveying && index < count && !stack->pointer.has_parked &&
+        running(top(stack))->flags & BLOCK_SWITCHES) {
+        park_copy(stack);
+        stack->pointer.has_parked = true;
     }
     return end(self, PyLong_FromUnsignedLongLong(index));
 }

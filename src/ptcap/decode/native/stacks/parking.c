@@ -85,7 +85,8 @@ void park(Stack *stack)
     pop_to(stack, stack->frames);
     stack->ending = 0;
     stack->has_switched = true;
-    keep(stack, count);
+    if (!stack->pointer.has_parked)
+        keep(stack, count);
 }
 
 static void note_handover(Stack *stack, Frame *frames, size_t count)

@@ -44,6 +44,8 @@ bool stack_grow(Stack *stack)
 
 void stack_clear(Stack *stack)
 {
+    if (stack->is_surveying) /* its last goroutine may have gone on elsewhere */
+        park_copy(stack);
     stack->ending = SPAN_UNFINISHED;
     pop_to(stack, stack->frames);
     stack->ending = 0;

@@ -57,6 +57,9 @@ typedef struct Parking Parking;
 
 typedef enum { THREAD_RUNNING, THREAD_SUSPENDED, THREAD_INTERRUPTED, THREAD_LOST } RunState;
 
+/* At a stack that it does not know, a thread of a survey may wait for another to park it. */
+typedef enum { WAIT_FOR_NOTHING, WAIT_FOR_ITS_LIKE, WAIT_FOR_ITS_ADDRESS } Patience;
+
 typedef struct {
     Frame *frames, *top, *limit;
     Tally tally;
@@ -80,13 +83,14 @@ typedef struct {
     int has_pointers;
     struct {
         bool is_known;
+        bool has_parked; /* a copy of the stack that it is about to leave */
         uint32_t value;
         uint64_t offset; /* in the stream */
         size_t depth;    /* below which the next SLOT goes */
     } pointer;           /* for the next transfer */
     PyObject *handovers; /* by offset, the frames that it resumes from other threads */
     int is_surveying;    /* it shares `parking` with those threads, and notes `handovers` */
-    bool is_patient;     /* it stops at a stack that they may have yet to park */
+    Patience patience;
 } Stack;
 
 /* stack.c */
