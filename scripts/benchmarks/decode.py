@@ -1,5 +1,6 @@
 """Decoding."""
 
+import random
 import subprocess
 
 import ptcap
@@ -20,6 +21,11 @@ def run(bench):
     what = f"`report -j1`, `python3 -c pass` ({_about(python)})"
     perf = _perf(python, "--itrace=cr")
     bench.compare(what, _report(python), "perf script --itrace=cr", perf, at_most=1)
+    bench.compare("the same", _report(python), "libipt's block decoder", _libipt(python), at_most=1)
+    inline = [*_report(python), "--inline"]
+    bench.compare("the same with `--inline`", inline, "without", _report(python), at_most=2)
+    _seeking(bench, small)
+    _compiler(bench)
 
     growth = large.streams[0].size / small.streams[0].size
     longer, shorter = bench.times(_report(large), _report(small))
@@ -33,6 +39,31 @@ def run(bench):
     )
 
 
+def _seeking(bench, session):
+    cursor, chance = decode.Cursor(session), random.Random(1)
+    end = cursor.end().instructions
+
+    def seek():
+        cursor.seek(chance.randrange(end))
+        return cursor.instruction, cursor.stack(sources=False)
+
+    what, whole = "a seek in the gzip trace, with its instruction and stack", "a whole decode"
+    bench.compare(what, seek, whole, lambda: decode.profile(session, tree=False), at_most=0.1)
+
+
+def _compiler(bench):
+    """Much code, and millions of call paths."""
+    header, source = "cstddef" if bench.quick else "regex", bench.scratch / "source.cpp"
+    source.write_text(f"#include <{header}>\n")
+    argv = ["g++", "-c", source, "-o", source.with_suffix(".o")]
+    session = ptcap.run(argv, output=bench.scratch / "g++", backend="software")
+    report = [PTCAP, "report", session.path]
+    (seconds,) = bench.times(report, runs=1, warm_up=False)
+    what = f"`report`, g++ on a file that includes `<{header}>` ({_about(session)})"
+    bench.row(what, format_time(seconds), target=verdict(seconds, 12.6, " s"))
+    bench.memory("peak memory of the same with `-j1`", _report(session), at_most=440)
+
+
 def _gzip(scratch, size):
     options = {"backend": "software", "input": text(size), "stdout": subprocess.DEVNULL}
     return ptcap.run(["gzip"], output=scratch / f"gzip-{size}", **options)
@@ -40,7 +71,7 @@ def _gzip(scratch, size):
 
 def _about(session):
     trace = sum(stream.size for stream in session.streams)
-    instructions = decode.profile(session).instructions
+    instructions = decode.profile(session, tree=False).instructions
     return f"{trace / 1e6:.1f} MB of PT, {instructions / 1e6:.0f} million instructions"
 
 

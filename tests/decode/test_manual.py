@@ -19,6 +19,13 @@ def test_the_library_example():
     assert re.search(r"^[1-9]\d+ new edges$", printed, re.MULTILINE)
 
 
+def test_the_example_of_columns_and_a_cursor():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/stacks.md").read_text(), re.DOTALL)[1]
+    stack, text = subprocess.check_output([sys.executable, "-c", example], text=True).splitlines()
+    assert re.fullmatch(r"\[.*'malloc'.*\]", stack)
+    assert text.startswith(("jmp", "bnd jmp", "call"))
+
+
 def test_the_commands(tmp_path):
     (tmp_path / "out").symlink_to(counted().path)
     commands = re.findall(r"^ptcap (.*)$", MANUAL, re.MULTILINE)

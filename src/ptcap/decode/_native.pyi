@@ -230,8 +230,8 @@ class Stack:
     ) -> int:
         """Apply records from `start` on, and give the index of the first that was not.
 
-        It stops at one beyond `instructions`. A survey stops at a branch after `tsc`, and at a stack
-        that no thread has parked, or for the record at `start`, as far as its `patience` goes.
+        It stops at one beyond `instructions`. A survey also stops at a branch after `tsc`, and at a
+        stack that no thread has parked: at `start`, only as far as its `patience` goes.
         """
 
     def move_on(self, instructions: int, tsc: int, /) -> None:
