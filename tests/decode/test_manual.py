@@ -21,7 +21,9 @@ def test_the_library_example():
 
 def test_the_example_of_columns_and_a_cursor():
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/stacks.md").read_text(), re.DOTALL)[1]
-    stack, text = subprocess.check_output([sys.executable, "-c", example], text=True).splitlines()
+    *_, stack, text = subprocess.check_output(
+        [sys.executable, "-c", example], text=True
+    ).splitlines()
     assert re.fullmatch(r"\[.*'malloc'.*\]", stack)
     assert text.startswith(("jmp", "bnd jmp", "call"))
 

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 # Each PSB of a software trace moves its time on by a tick, which says nothing of the real time.
 UNMEASURED_TICKS = 1000
+# A thread may park a stack before it sleeps, and show that only after. So the others get this many
+# turns beyond a deadline, before a stack is given up as unknown.
+GRACE = 32
 
 
 class _Thread:
@@ -31,6 +34,7 @@ class _Thread:
         self.stack, self.tid = stack, first.tid
         self.tsc, self.deadline = first.tsc, ENDLESS
         self.is_waiting = self.has_ended = False
+        self.grace = GRACE
         self._part, self._index, self._rest = first, 0, rest
         stack.begin(first)
 
@@ -80,6 +84,7 @@ def _run_in_order(threads: list[_Thread]) -> None:
     def put_back(thread: _Thread) -> None:
         if thread.has_ended:
             return
+        thread.grace = GRACE
         if thread.is_waiting:
             waiting.append(thread)
         else:
@@ -95,8 +100,13 @@ def _run_in_order(threads: list[_Thread]) -> None:
         else:  # no other thread can have parked it in time
             waiting.sort(key=lambda thread: (thread.deadline, thread))
             moved = (t for t in waiting if t.run(t.tsc, native.WAIT_FOR_ITS_LIKE))
-            if not (thread := next(moved, None)):
-                thread = waiting[0]
+            if thread := next(moved, None):
+                waiting.remove(thread)
+            elif ready and waiting[0].grace:
+                waiting[0].grace -= 1
+                thread = heapq.heappop(ready)
+                thread.run(thread.tsc)
+            else:
+                thread = waiting.pop(0)
                 thread.run(thread.tsc, native.WAIT_FOR_NOTHING)
-            waiting.remove(thread)
         put_back(thread)
