@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import queue
+import signal
 import threading
 from collections.abc import Callable, Collection
 from functools import partial
 
+_HANDLED = (signal.SIGTERM, signal.SIGURG, signal.SIGALRM, signal.SIGIO)
 _LOT = 32  # tasks that are handed over together, since each waking of the thread costs a stop
 _BACKLOG = 8  # lots that may wait for the thread before the tracer waits too
 
@@ -20,7 +22,12 @@ class Worker:
         self._gathered: list[Callable[[], object]] = []
         self._lots: queue.SimpleQueue[list[Callable[[], object]]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, args=[busy_cpus], daemon=True)
-        self._thread.start()
+        # It takes no signal, since only the main thread's waits can be cut short by one.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        try:
+            self._thread.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def submit(self, function: Callable[..., None], *arguments: object) -> None:
         """It starts by the next `hand_over` at the latest."""

@@ -19,14 +19,15 @@ from ptcap.capture.software.translator.code_cache import CodeCache
 from ptcap.capture.software.translator.library import Library, can_be_shared
 from ptcap.capture.software.translator.recovery import take_entries
 from ptcap.capture.software.translator.shared_memory import Shared
+from ptcap.capture.software.translator.shared_unit import capacity
 from ptcap.capture.target import ptrace
 
 # Far below where the kernel maps things, so that the program's addresses stay as they would be,
 # and there is room to grow. The sanitizers count it as the application's memory.
 _HOMES = range(0x7E80_8000_0000, 0x7EA0_0000_0000, 16 << 30)
 
-# Shared units reserve addresses for all that they might hold. Under a lower limit there are none.
-_AMPLE_ADDRESS_SPACE = 4 << 30
+# Under a lower limit on its addresses, a process gets smaller units, in a share of that limit.
+_AMPLE_ADDRESS_SPACE, _SHARE = 16 << 30, 8
 
 
 class Translator:
@@ -144,10 +145,17 @@ class Translator:
         if not region or not can_be_shared(region) or region in cache.unshared:
             return False
         cache.unshared.add(region)
-        if not (_may_share(thread) and (is_fresh or process.space.is_pristine(region, thread.tid))):
+        if Allowance.SHARE_UNITS not in process.allowance:
             return False
         try:
-            unit, read = self._library.unit_for(process.space, region)
+            limit = resource.prlimit(thread.pid, resource.RLIMIT_AS)[0] % 2**64
+            is_tight = limit < _AMPLE_ADDRESS_SPACE
+            size = capacity(region.area.end - region.area.start, is_tight=is_tight)
+            if size + sum(len(binding.span) for binding in cache.bindings) > limit // _SHARE:
+                return False
+            if not (is_fresh or process.space.is_pristine(region, thread.tid)):
+                return False
+            unit, read = self._library.unit_for(process.space, region, is_tight=is_tight)
             binding = next((binding for binding in cache.bindings if binding.unit is unit), None)
             if binding and binding.code:  # the process has mapped the same code twice
                 return False
@@ -170,16 +178,6 @@ def is_gated(thread: Thread) -> bool:
     """Whether the thread is at a system call in code that decoders are known to have."""
     cache, ip = thread.process.cache, thread.regs.rip
     return bool(cache and cache.binding_for(ip)) and thread.process.space.read(ip, 2) == b"\x0f\x05"
-
-
-def _may_share(thread: Thread) -> bool:
-    try:
-        limit, _ = resource.prlimit(thread.pid, resource.RLIMIT_AS)
-    except PermissionError:
-        return False
-    return (
-        Allowance.SHARE_UNITS in thread.process.allowance and not 0 <= limit < _AMPLE_ADDRESS_SPACE
-    )
 
 
 def _evict(threads: set[Thread]) -> None:

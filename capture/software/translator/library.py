@@ -30,10 +30,10 @@ class Library:
         self._most_alive = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8  # each has two files
         self._units: dict[tuple[object, Shape], _Held] = {}
 
-    def unit_for(self, space: Space, region: Region) -> tuple[SharedUnit, Read]:
+    def unit_for(self, space: Space, region: Region, *, is_tight: bool) -> tuple[SharedUnit, Read]:
         """For a whole mapping of a file, or the vdso. Raises OSError if there is no memory."""
         identity, read = _source(space, region)
-        key = identity, _shape(space, region)
+        key = identity, _shape(space, region, is_tight)
         if key not in self._units and len(SharedUnit.alive) >= self._most_alive:
             raise OSError(errno.EMFILE, "too many units are in use")
         held = self._units.pop(key, None)
@@ -81,13 +81,14 @@ def _source(space: Space, region: Region) -> tuple[object, Read]:
     return identity, lambda size, offset: os.pread(file.descriptor, size, area.offset + offset)
 
 
-def _shape(space: Space, region: Region) -> Shape:
+def _shape(space: Space, region: Region, is_tight: bool) -> Shape:
     start, end = region.area.start, region.area.end
     boundaries = space.boundaries
     inside = boundaries[bisect_right(boundaries, start) : bisect_left(boundaries, end)]
     return Shape(
         size=end - start,
         fixed_at=start if end < _LOW else 0,
+        is_tight=is_tight,
         boundaries=tuple(address - start for address in inside),
         triggers=tuple(sorted(at - start for at in space.triggers if start <= at < end)),
     )

@@ -82,7 +82,8 @@ class Shared:
         self._file.truncate(size)
         start = self._last_part
         call(MREMAP, self.address + start, self.size - start, size - start, 0)
-        self.size = size
+        call(MADVISE, self.address, size, mmap.MADV_DONTFORK)
+        self._last_part, self.size = self.size, size  # which gVisor keeps as a mapping apart
 
     def close(self) -> None:
         self._file.close()

@@ -20,7 +20,14 @@ Read = Callable[[int, int], bytes]
 
 _EXPANSION = 16  # the most that the translations may take, for each byte of the code
 _READ_TOGETHER = 64 << 10
-_LEAST, _MOST = 512 << 10, 256 << 20
+_LEAST, _MOST = 1 << 20, 256 << 20
+_TIGHT_EXPANSION, _TIGHT_MOST = 3, 16 << 20
+
+
+def capacity(code_size: int, *, is_tight: bool) -> int:
+    """The addresses that a unit takes in each process."""
+    expansion, most = (_TIGHT_EXPANSION, _TIGHT_MOST) if is_tight else (_EXPANSION, _MOST)
+    return min(max(expansion * code_size, _LEAST), most)
 
 
 class Shape(NamedTuple):
@@ -28,6 +35,7 @@ class Shape(NamedTuple):
 
     size: int
     fixed_at: int  # the address of code that lies too low to be anywhere else, or else 0
+    is_tight: bool  # whether it is for processes that are short of addresses
     boundaries: tuple[int, ...]  # which no block may cross
     triggers: tuple[int, ...]  # where no block may start
 
@@ -40,7 +48,7 @@ class SharedUnit(Unit):
     def __init__(self, shape: Shape) -> None:
         self.alive.add(self)
         self.shape = shape
-        self.size = min(max(_EXPANSION * shape.size, _LEAST), _MOST)
+        self.size = capacity(shape.size, is_tight=shape.is_tight)
         self.descriptor = os.memfd_create("ptcap")
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, self.size)

@@ -1,4 +1,5 @@
-/* Calls `handle` as often as it is told. One call computes, one sleeps, and one waits for a lock. */
+/* Calls `handle` as often as it is told. One call computes, one sleeps, and one waits for a lock.
+ */
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>

@@ -98,7 +98,7 @@ static void loaded_by_another_thread(void)
 
 static void loaded_with_no_way_to_share(void)
 {
-    CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){1 << 30, 1 << 30}));
+    CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){200 << 20, 200 << 20}));
     int (*plugin)(void) = dlsym(dlopen(arguments[2], RTLD_NOW), "answer");
 
     CHECK(plugin() == 2);
