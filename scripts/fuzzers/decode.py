@@ -65,7 +65,10 @@ def _patched(code, place, patch):
 
 @functools.cache  # so that blocks grow hot
 class _Host:
-    """The code is mapped twice in a row, and again every 4 KiB."""
+    """The code is mapped twice in a row, and again every 4 KiB, in the 128 KiB around BASE.
+
+    Were it everywhere, a far jump could go from copy to copy for a million steps at each packet.
+    """
 
     def __init__(self, variant):
         self.code, chance = (
@@ -82,7 +85,8 @@ class _Host:
         offset = address % CODE_SIZE
         if straddling:
             return Region(self._names, offset, 1, (self.code * 2)[offset : offset + 15]), address
-        return self._regions[bool(address & 2 * CODE_SIZE)], address - offset
+        is_missing = address & 2 * CODE_SIZE or not -(1 << 16) <= address - BASE < 1 << 16
+        return self._regions[bool(is_missing)], address - offset
 
     def is_filtered_out(self, address):
         return bool(address & 16)
