@@ -41,6 +41,7 @@ class RecordingOptions(TypedDict, total=False):
     lean: bool
     no_cache: bool
     python: bool
+    values: str | Sequence[str] | None
 
 
 class Options(NamedTuple):
@@ -69,6 +70,7 @@ class Options(NamedTuple):
     lean: bool = False
     no_cache: bool = False
     python: bool = False
+    values: tuple[str, ...] = ()
 
 
 def parse_options(given: RecordingOptions, mode: Mode) -> Options:
@@ -78,6 +80,7 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
         raise UsageError(f"there is no option {name!r}", remedy=f"choose from {known}")
     cpu, trigger, filters = given.get("cpu"), given.get("trigger"), given.get("filter") or ()
     duration, perf = given.get("duration"), given.get("perf")
+    values = given.get("values") or ()
     last = _size("--last", given.get("last"))
     options = Options(
         backend=_choice("--backend", given.get("backend"), BACKENDS) or "auto",
@@ -99,6 +102,7 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
         lean=bool(given.get("lean")),
         no_cache=bool(given.get("no_cache")),
         python=bool(given.get("python")),
+        values=(values,) if isinstance(values, str) else tuple(values),
     )
     if options.duration == 0:
         raise UsageError("--duration 0 would record nothing", remedy="give a time such as 250ms")

@@ -22,6 +22,8 @@ class HardwareBackend(abc.ABC):
             raise UsageError(
                 "--engine belongs to the software backend", remedy="add --backend software"
             )
+        if options.values:
+            raise UsageError("--values needs the software backend", remedy="add --backend software")
         plan = Plan.of(self._planner.pmu, options)
         if options.kernel:
             probes.open_pt(plan.pmu, kernel=True)

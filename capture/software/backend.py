@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 from ptcap.capture.backend import Findings, Job
 from ptcap.capture.host import explain_ptrace_denial
@@ -22,6 +23,9 @@ from ptcap.capture.target import ptrace
 from ptcap.errors import NoTraceError, UnavailableError, UsageError
 from ptcap.reader.problems import Problem
 from ptcap.units import format_size
+
+if TYPE_CHECKING:
+    from ptcap.capture.values.plan import Hook
 
 _LONGEST_FILTER = 60_000  # bytes, since a record's size has 16 bits
 _ON_HARDWARE = "leave it out, or record on a machine with Intel PT"
@@ -53,7 +57,7 @@ class SoftwareBackend:
             )
 
     def describe(self, job: Job) -> str:
-        _watchlist(job)
+        _watchlist(job, _hooks(job))
         how = "single-stepping" if job.options.engine == "step" else "translating"
         return f"# the software backend runs no perf: it records by {how} the program under ptrace"
 
@@ -82,7 +86,12 @@ class SoftwareRecording:
 
     def __init__(self, job: Job, library: Library) -> None:
         self._job, self._library = job, library
-        self._watch = _watchlist(job)
+        hooks = _hooks(job)
+        self._watch = _watchlist(job, hooks)
+        if hooks:
+            from ptcap.capture.values.plan import describe
+
+            describe(hooks, job.directory)
         timed, compress_returns = _settings(job.options)
         filters = _filter_text(self._watch)
         self._output = Output(job, timed=timed, compress_returns=compress_returns, filters=filters)
@@ -217,12 +226,29 @@ def _filter_text(watch: Watchlist) -> str:
     return text if len(os.fsencode(text)) <= _LONGEST_FILTER else ""
 
 
-def _watchlist(job: Job) -> Watchlist:
+def _hooks(job: Job) -> Sequence[Hook]:
+    if not job.options.values:
+        return ()
+    from ptcap.capture.target.code_places import Scope
+    from ptcap.capture.values.plan import plan
+
+    return plan(job.options.values, Scope.of(job.target))
+
+
+def _watchlist(job: Job, hooks: Sequence[Hook]) -> Watchlist:
     options = job.options
-    if not options.filter and not options.trigger:
+    if not (options.filter or options.trigger or hooks):
         return Watchlist((), ())
     from ptcap.capture.target.code_places import Scope, resolve_filter, resolve_trigger
+    from ptcap.capture.values import recipes
 
     scope = Scope.of(job.target)
     filters = [place for spec in options.filter for place in resolve_filter(spec, scope)]
-    return Watchlist(filters, resolve_trigger(options.trigger, scope) if options.trigger else ())
+    triggers = resolve_trigger(options.trigger, scope) if options.trigger else ()
+    entries = [
+        (hook.place._replace(size=1), recipes.for_arguments(number, hook.signature))
+        for number, hook in enumerate(hooks)
+    ]
+    return Watchlist(
+        filters, triggers, entries, recipes.for_results(h.signature.result for h in hooks)
+    )

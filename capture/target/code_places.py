@@ -143,6 +143,15 @@ def resolve_trigger(spec: str, scope: Scope) -> list[Place]:
     return [place._replace(size=1) for place in _by_name(what, file, scope)]
 
 
+def resolve_functions(spec: str, scope: Scope) -> list[tuple[Place, Image, str]]:
+    """Each function that `spec` names, with its file and its symbol."""
+    what, file = _split(spec, scope)
+    places = _by_name(what, file, scope)
+    home = file or next(home for home in scope.files if home.image.path == places[0].path)
+    symbols = (home.symbols.at(home.image.elf.address_of(place.offset) or 0) for place in places)
+    return [(p, home.image, s.name if s else what) for p, s in zip(places, symbols, strict=True)]
+
+
 def filter_text(places: Sequence[Place]) -> str | None:
     """Filters as perf and the kernel spell them, if their paths allow it."""
     if any(separator in place.path for place in places for separator in " ,\n"):

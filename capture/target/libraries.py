@@ -42,7 +42,7 @@ def images_at_start(executable: str, env: Environment, cwd: str) -> list[Image]:
         cause = error.strerror if isinstance(error, OSError) else "it is not an ELF file"
         raise UsageError(
             f"cannot read the symbols of {path}: {cause}",
-            remedy="--trigger and --filter need a readable ELF program",
+            remedy="--trigger, --filter and --values need a readable ELF program",
         ) from None
     images = {program.path: program}
     for library in _list_libraries(program, env, cwd):

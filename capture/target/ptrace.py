@@ -12,6 +12,7 @@ from ptcap.capture.target._native import request as _request
 _POKEUSER, _CONT, _SINGLESTEP, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 6, 7, 9, 12, 13, 17, 24
 _SETOPTIONS, _GETEVENTMSG, _GETSIGINFO, _SETSIGINFO = 0x4200, 0x4201, 0x4202, 0x4203
 _SEIZE, _INTERRUPT, _LISTEN, _GETSIGMASK, _SETSIGMASK = 0x4206, 0x4207, 0x4208, 0x420A, 0x420B
+_GETFPREGS = 14
 _SECCOMP_GET_FILTER = 0x420C
 
 EVENT_FORK, EVENT_VFORK, EVENT_CLONE, EVENT_EXEC, EVENT_EXIT, EVENT_STOP = 1, 2, 3, 4, 6, 128
@@ -96,6 +97,12 @@ def get_registers(tid: int, into: Registers | None = None) -> Registers:
 
 def set_registers(tid: int, registers: Registers) -> None:
     _request(_SETREGS, tid, 0, ctypes.addressof(registers))
+
+
+def get_xmm(tid: int, number: int) -> bytes:
+    state = ctypes.create_string_buffer(512)  # as fxsave writes it
+    _request(_GETFPREGS, tid, 0, ctypes.addressof(state))
+    return state.raw[160 + 16 * number :][:16]
 
 
 def set_debug_register(tid: int, number: int, value: int) -> None:

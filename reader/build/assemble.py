@@ -46,7 +46,7 @@ def assemble(
     files[layout.MAPS] = _write_rows(directory / layout.MAPS, mappings)
     files[layout.TASKS] = _write_rows(directory / layout.TASKS, recording.task_events)
     files[layout.SIDEBAND] = recording.sideband.file.checksum
-    for path in [*others, *_stack_pointers(directory, origin)]:
+    for path in [*others, *_side_files(directory, origin)]:
         files[str(path.relative_to(directory))] = checksum_of(path)
 
     problems = [*(origin.problems if origin else ()), *recording.problems, *images.problems()]
@@ -87,9 +87,11 @@ def assemble(
     layout.write_manifest(directory / layout.MANIFEST, manifest)
 
 
-def _stack_pointers(directory: Path, origin: Origin | None) -> list[Path]:
-    """The files that the software backend wrote. Trace that a full disk cut no longer fits them."""
-    paths = sorted(directory.glob(f"{layout.TRACE}/*{layout.POINTERS}")) if origin else []
+def _side_files(directory: Path, origin: Origin | None) -> list[Path]:
+    """The files that the backend wrote. Trace that a full disk cut no longer fits them."""
+    patterns = [f"{layout.TRACE}/*{suffix}" for suffix in (layout.POINTERS, layout.VALUES)]
+    found = (path for pattern in (*patterns, layout.WATCHED) for path in directory.glob(pattern))
+    paths = sorted(found) if origin else []
     while paths and origin and any(problem.kind == "disk-full" for problem in origin.problems):
         paths.pop().unlink()
     return paths

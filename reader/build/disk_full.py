@@ -108,7 +108,8 @@ def _shorten(stream: StreamWriter, size: int) -> None:
     skipped = 0 if is_full else stream.file.size - size
     stream.file.keep(skipped, size)
     if skipped:  # they go by offsets, which have moved
-        stream.file.path.with_suffix(layout.POINTERS).unlink(missing_ok=True)
+        for suffix in (layout.POINTERS, layout.VALUES):
+            stream.file.path.with_suffix(suffix).unlink(missing_ok=True)
     segments = []
     for segment in stream.segments:
         start, end = max(segment.offset - skipped, 0), min(segment.end - skipped, size)

@@ -62,6 +62,15 @@ class Listener:
 class Watchlist(NamedTuple):
     filters: Sequence[Place]
     triggers: Sequence[Place]
+    entries: Sequence[tuple[Place, bytes]] = ()  # these two become Hooks
+    results: tuple[bytes, ...] = ()
+
+
+class Hooks(NamedTuple):
+    """The recipes of the values to log: at the start of some functions, and before returns."""
+
+    entries: dict[int, bytes]
+    results: tuple[bytes, ...]
 
 
 class Space:
@@ -73,7 +82,8 @@ class Space:
         self.pids = {pid}  # more than one after a vfork
         self.ranges = b""  # the filter, for the encoder
         self.triggers: set[int] = set()
-        self.boundaries: list[int] = []  # triggers, and the ends of the filter's ranges
+        self.hooks = Hooks({}, watch.results)
+        self.boundaries: list[int] = []  # triggers, hooks, and the ends of the filter's ranges
         self.listener = Listener()
         self.fresh: list[Region] = []  # just mapped, until the translator takes them
         self._output, self._files, self._watch = output, files, watch
@@ -249,12 +259,16 @@ class Space:
                     region = self._add(tid, area, part)
                     if region.file and part.start in fresh and part.end - 1 in fresh:
                         self.fresh.append(region)
-        if self._watch.filters or self._watch.triggers:
+        if self._watch.filters or self._watch.triggers or self._watch.entries:
             spans = [span for place in self._watch.filters for span in place.spans(areas)]
             self.ranges = b"".join(struct.pack("<QQ", span.start, span.stop) for span in spans)
             self.triggers = {s.start for place in self._watch.triggers for s in place.spans(areas)}
             ends = {end for span in spans for end in (span.start, span.stop)}
-            self.boundaries = sorted(ends | self.triggers)
+            entries = {
+                s.start: how for place, how in self._watch.entries for s in place.spans(areas)
+            }
+            self.hooks = self.hooks._replace(entries=entries)
+            self.boundaries = sorted(ends | self.triggers | entries.keys())
 
     def find(self, pattern: bytes) -> int:
         """An executable address that holds these bytes, in the vdso if they are there."""

@@ -12,7 +12,7 @@ from ptcap.capture.software.output.clock import Clock
 from ptcap.capture.software.output.generated_code import GeneratedCode, Version
 from ptcap.capture.software.output.log import Entries, Log
 from ptcap.capture.software.output.perf_maps import PerfMaps
-from ptcap.capture.software.output.stack_pointers import PointerFiles
+from ptcap.capture.software.output.side_files import SideFiles
 from ptcap.capture.software.output.streams import Streams
 from ptcap.capture.software.output.trace_stores import InPerfData, InStreams, TraceStore
 from ptcap.capture.software.output.worker import Worker
@@ -48,8 +48,14 @@ class Output:
             if job.options.lean
             else InPerfData(self._file, snapshots=snapshot)
         )
-        self._pointers = PointerFiles(job.directory)
-        self._streams = Streams(self._store.write, self._pointers, settings, job.options.last)
+        self._beside = SideFiles(job.directory)
+        self._streams = Streams(
+            self._store.write,
+            self._beside,
+            settings,
+            job.options.last,
+            has_values=bool(job.options.values),
+        )
         self._worker = Worker(job.target.cpus or ())
         self._submit, self.hand_over = self._worker.submit, self._worker.hand_over
         conversion = self.clock.conversion
@@ -67,7 +73,7 @@ class Output:
 
     @property
     def size(self) -> int:
-        return self._file.size + self._store.size + self._generated.size + self._pointers.size
+        return self._file.size + self._store.size + self._generated.size + self._beside.size
 
     @property
     def lean_streams(self) -> streams.Streams | None:

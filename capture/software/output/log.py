@@ -33,6 +33,7 @@ class Kind(IntEnum):
     RESUME = 9
     BORN = 10
     TIME = 11
+    VALUES = 12
 
 
 class Log:
@@ -115,6 +116,8 @@ def without_last_branch(entries: bytes, ip: int) -> tuple[bytes, int, int] | Non
             ip, at = ip + (word >> 8), at + _WORD.size
         elif kind == Kind.NEAR_CALL:
             ip, at = after + _NEAR_CALL.unpack_from(entries, at)[1], at + _NEAR_CALL.size
+        elif kind == Kind.VALUES:
+            at += max(word >> 8 & 0xFFFF, _WORD.size)
         elif at + _LONG.size == len(entries) and Kind.INDIRECT <= kind <= Kind.RETURN:
             return entries[:at], after - (word >> 24), word & 15
         else:

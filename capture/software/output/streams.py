@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from ptcap.capture.software.output import _native
 from ptcap.capture.software.output.log import Entries
-from ptcap.capture.software.output.stack_pointers import PointerFiles, moved
+from ptcap.capture.software.output.side_files import Beside, SideFiles
 
 _PSB = b"\x02\x82" * 8
 _ENDED_RINGS = 256  # threads that have exited, and whose last moments are still kept
 _BUFFER = 1 << 20
+_VALUES_FOR_A_BYTE = 8  # of a ring, beyond which its oldest packets go with their values
 _NO_BIRTHS: frozenset[int] = frozenset()
 
 
@@ -27,28 +28,36 @@ class Chunk(NamedTuple):
 
 
 class _Ring:
-    """The newest packets, each lot with its stack pointers and the births of its generated code."""
+    """The newest packets, each lot with its records and the births of its generated code."""
 
     def __init__(self) -> None:
-        self.lots: deque[tuple[bytes, bytes, Set[int]]] = deque()
-        self.size = 0
+        self.lots: deque[tuple[bytes, Beside, Set[int]]] = deque()
+        self.size = self.values = 0
         self.births: Set[int] = _NO_BIRTHS  # of the last entries, whose block may be unfinished
 
-    def add(self, packets: bytes, pointers: bytes, births: Set[int], limit: int) -> None:
-        self.lots.append((packets, pointers, births))
+    def add(self, packets: bytes, beside: Beside, births: Set[int], limit: int) -> None:
+        self.lots.append((packets, beside, births))
         self.size += len(packets)
-        while self.size - len(self.lots[0][0]) >= limit:
-            self.size -= len(self.lots.popleft()[0])
+        self.values += len(beside.values)
+        while True:
+            packets, beside, _ = self.lots[0]
+            size, values = self.size - len(packets), self.values - len(beside.values)
+            is_crowded = values >= _VALUES_FOR_A_BYTE * limit and size >= 2 * _native.PSB_PERIOD
+            if size < limit and not is_crowded:
+                return
+            self.lots.popleft()
+            self.size, self.values = size, values
 
 
 class _Stream:
-    __slots__ = ("encoder", "idx", "pid", "ring", "size", "stored")
+    __slots__ = ("encoder", "idx", "pid", "ring", "size", "stored", "values")
 
     def __init__(self, idx: int, pid: int) -> None:
         self.idx, self.pid = idx, pid
         self.size = 0  # of all that has been encoded
         self.stored = 0  # bytes of snapshots
         self.encoder: bytearray | None = None
+        self.values = bytearray()  # the rest of its state
         self.ring: _Ring | None = None
 
 
@@ -58,13 +67,16 @@ class Streams:
     def __init__(
         self,
         write: Callable[[Chunk], None],
-        pointers: PointerFiles,
+        beside: SideFiles,
         settings: tuple[bool, bool, bool],
         last: int | None,
+        *,
+        has_values: bool = False,
     ) -> None:
         """`settings` are the arguments of `new_encoder`, and `last` the size of each ring."""
         self._write = write
-        self._pointers = pointers
+        self._beside = beside
+        self._values_size = _native.VALUES_SIZE * has_values
         self._settings = settings
         self._last = last
         self._streams: dict[int, _Stream] = {}
@@ -75,20 +87,21 @@ class Streams:
         if (stream := self._streams.get(tid)) is None:
             stream = self._streams[tid] = _Stream(len(self._streams), pid)
         if self._last is None:
-            for packets, pointers in self._encode(stream, entries, ranges):
-                self._write(Chunk(pid, tid, stream.idx, stream.size - len(packets), packets))
-                self._pointers.append(tid, pointers)
+            for packets, beside in self._encode(stream, entries, ranges):
+                if packets:
+                    self._write(Chunk(pid, tid, stream.idx, stream.size - len(packets), packets))
+                self._beside.append(tid, beside)
             return
         ring = stream.ring = stream.ring or _Ring()
         own = _native.births_in(entries) if has_births else _NO_BIRTHS
         births, ring.births = own | ring.births, own
-        for packets, pointers in self._encode(stream, entries, ranges):
-            ring.add(bytes(packets[-self._last :]), pointers, births, self._last)
+        for packets, beside in self._encode(stream, entries, ranges):
+            ring.add(bytes(packets[-self._last :]), beside, births, self._last)
 
     def end(self, tid: int) -> None:
         """The thread is gone. Another that gets its id continues its stream."""
         if stream := self._streams.get(tid):
-            stream.encoder = None
+            stream.encoder, stream.values = None, bytearray()
             self._ended.append(stream)
             if len(self._ended) > _ENDED_RINGS and (old := self._ended.popleft()).encoder is None:
                 old.ring = None
@@ -110,19 +123,22 @@ class Streams:
                 offset = stream.size - (len(newest) - start)
                 packets = newest[start:] + bytes(-(len(newest) - start) % 8)  # as perf pads them
                 self._write(Chunk(stream.pid, tid, stream.idx, offset, packets))
-                pointers = b"".join(pointers for _, pointers, _ in lots)
-                self._pointers.append(tid, moved(pointers, offset, stream.stored))
+                beside = Beside(*map(b"".join, zip(*(lot[1] for lot in lots), strict=True)))
+                self._beside.append(tid, beside.moved(offset, stream.stored))
                 stream.stored += len(packets)
 
     def _encode(
         self, stream: _Stream, entries: Entries, ranges: bytes
-    ) -> Iterator[tuple[memoryview, bytes]]:
+    ) -> Iterator[tuple[memoryview, Beside]]:
         """Each lot of packets takes the place of the one before."""
         if stream.encoder is None:
             stream.encoder = _native.new_encoder(*self._settings, stream.size)
+            stream.values = bytearray(self._values_size)
         rest = memoryview(entries)
         while rest:
-            taken, size, pointers = _native.encode(stream.encoder, rest, ranges, self._buffer)
+            taken, size, pointers, values = _native.encode(
+                stream.encoder, rest, ranges, self._buffer, stream.values
+            )
             rest, stream.size = rest[taken:], stream.size + size
-            if size:
-                yield self._buffer[:size], pointers
+            if size or values:
+                yield self._buffer[:size], Beside(pointers, values)

@@ -198,8 +198,8 @@ class PtraceLoop:
                 if at is At.WOKEN:
                     self._repairs.woken(thread, signalled=self._was_signalled_during_call(thread))
                 return self._proceed(thread)
-            if at is At.CHECK and signals.is_fault(thread, number):
-                thread.step_at = thread.regs.rip  # it can run, but not be read
+            if at in (At.CHECK, At.READING) and signals.is_fault(thread, number):
+                thread.step_at = thread.regs.rip  # the fault is ours: that memory cannot be read
                 return self._proceed(thread)
         elif isinstance(state, Stepping):
             if stepper.sets_aside(thread, number):
@@ -396,11 +396,19 @@ class PtraceLoop:
         thread.step_at = None
         thread.log.resume(regs.rip, regs.rsp)
         if in_place and is_gated(thread):
+            self._log_values(thread)
             thread.store()
             ptrace.run_to_syscall(thread.tid)
         elif not (translate and self._translator.enter(thread)):
+            self._log_values(thread)
             self._settled = None
             stepper.start(thread)
+
+    def _log_values(self, thread: Thread) -> None:
+        if thread.process.space.hooks.entries:
+            from ptcap.capture.software.tracing.values import log_values
+
+            log_values(thread)
 
     def _with_memory(self, thread: Thread, action: Callable[[], bool | None]) -> bool | None:
         try:

@@ -2,6 +2,7 @@ from ptcap.capture.software.translator.unit import Code, Tables
 
 # native/layout.h explains these.
 SLOT_FLAGS: int
+SLOT_R10: int
 SLOT_TRAP: int
 SLOT_OLD_MASK: int
 SLOT_INDEX: int
@@ -20,6 +21,8 @@ HOME_GUARD_COUNT: int
 HOME_SCRATCH: int
 HOME_GUARDS: int
 HOME_DIRECTORY: int
+HOME_AWAITED: int
+AWAITED_SIZE: int
 HOME_TABLE: int
 HOME_SIZE: int
 MOST_GUARDS: int

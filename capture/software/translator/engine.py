@@ -7,6 +7,7 @@ import resource
 from collections.abc import Callable
 from functools import partial
 
+from ptcap.capture.host._native import read_tsc
 from ptcap.capture.software.code.address_space import Region
 from ptcap.capture.software.thread import InCache, Process, Thread
 from ptcap.capture.software.tracing.inject import injection
@@ -14,7 +15,7 @@ from ptcap.capture.software.tracing.seccomp import Allowance
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.syscalls import MUNMAP
 from ptcap.capture.software.translator import code_cache
-from ptcap.capture.software.translator._native import SLOT_IN_KERNEL
+from ptcap.capture.software.translator._native import SLOT_CALLED, SLOT_IN_KERNEL
 from ptcap.capture.software.translator.code_cache import CodeCache
 from ptcap.capture.software.translator.library import Library, can_be_shared
 from ptcap.capture.software.translator.recovery import take_entries
@@ -89,6 +90,8 @@ class Translator:
             thread.signals.restore_mask()
         area = thread.area = thread.area or cache.home.areas.take()
         area.prepare(gates_closed=postponed)
+        if thread.process.space.hooks.entries:
+            area.slots[SLOT_CALLED // 8] = read_tsc()  # no page is known to be readable any more
         inside = ptrace.Registers.from_buffer_copy(regs)
         inside.gs_base, inside.rip, thread.changed = area.address, start + offset, True
         state = InCache(ip, regs.gs_base, [])

@@ -45,6 +45,10 @@ class Home:
         self._words[at + 1] = len(code)
         self._words[at + 2] = unit
 
+    def await_return(self, table: int, address: int) -> None:
+        """Have returns to `address` log a result, by the recipe that has this number."""
+        self._bytes[layout.HOME_AWAITED + (table - 1) * layout.AWAITED_SIZE + address % 2**16] = 1
+
     def forget_landing(self, target: int) -> None:
         self._table[target & 0xFFFF] = 0
 

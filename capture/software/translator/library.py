@@ -83,7 +83,7 @@ def _source(space: Space, region: Region) -> tuple[object, Read]:
 
 def _shape(space: Space, region: Region, is_tight: bool) -> Shape:
     start, end = region.area.start, region.area.end
-    boundaries = space.boundaries
+    boundaries, entries = space.boundaries, sorted(space.hooks.entries.items())
     inside = boundaries[bisect_right(boundaries, start) : bisect_left(boundaries, end)]
     return Shape(
         size=end - start,
@@ -91,4 +91,6 @@ def _shape(space: Space, region: Region, is_tight: bool) -> Shape:
         is_tight=is_tight,
         boundaries=tuple(address - start for address in inside),
         triggers=tuple(sorted(at - start for at in space.triggers if start <= at < end)),
+        entries=tuple((at - start, recipe) for at, recipe in entries if start <= at < end),
+        results=space.hooks.results,
     )

@@ -95,7 +95,7 @@ class PrivateUnit(Unit):
         volatile = page.volatile or pages[-1].volatile
         if not (volatile or len(pages) > 1 or space.boundaries):
             self._pages.add(address)
-            return code_to_translate(code, address, page.born, can_change=False), False
+            return code_to_translate(code, address, page.born, space.hooks, can_change=False), False
 
         def publish(size: int) -> int:
             born = space.publish_span(pages, ip, size)
@@ -106,4 +106,4 @@ class PrivateUnit(Unit):
                     self._pages.add(touched)
             return born
 
-        return code_to_translate(code, address, publish, can_change=volatile), True
+        return code_to_translate(code, address, publish, space.hooks, can_change=volatile), True

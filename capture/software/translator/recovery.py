@@ -36,6 +36,7 @@ class At(IntEnum):
     GATED = 9  # the same, and the tracer wants to see that call
     RETURNED = 10  # at that address, just out of the kernel
     WOKEN = 11  # the same, perhaps too early, although no signal has come
+    READING = 12  # like START, logging values. It may have faulted, or made a system call.
 
 
 _AT = tuple(At)
@@ -112,6 +113,8 @@ def recover(thread: Thread, state: InCache) -> At:
         thread.log.reached(ip, point.outcomes)
         if at is At.STALE:
             cache.private.retire(point.block)
+        elif at is At.READING:
+            regs.orig_rax = NO_SYSCALL
     return at
 
 
@@ -158,6 +161,8 @@ def _restore(regs: ptrace.Registers, slots: memoryview, saved: int) -> None:
     for slot, name in enumerate(_REGISTERS):
         if saved >> slot & 1:
             setattr(regs, name, slots[slot])
+    if saved >> layout.SLOT_R10 // 8 & 1:
+        regs.r10 = slots[layout.SLOT_R10 // 8]
     if saved >> layout.SLOT_FLAGS // 8 & 1:
         flags = slots[layout.SLOT_FLAGS // 8]
         others = regs.eflags & ~(_LAHF_FLAGS | _OVERFLOW_FLAG)

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import groupby
 from typing import ClassVar, NamedTuple
 
-from ptcap.capture.software.code.address_space import LONGEST_INSTRUCTION, PAGE
+from ptcap.capture.software.code.address_space import LONGEST_INSTRUCTION, PAGE, Hooks
 from ptcap.capture.software.translator import _native
 from ptcap.capture.software.translator.unit import Code, Kind, Unit, code_to_translate
 
@@ -38,6 +38,8 @@ class Shape(NamedTuple):
     is_tight: bool  # whether it is for processes that are short of addresses
     boundaries: tuple[int, ...]  # which no block may cross
     triggers: tuple[int, ...]  # where no block may start
+    entries: tuple[tuple[int, bytes], ...] = ()  # as in Hooks
+    results: tuple[bytes, ...] = ()
 
 
 class SharedUnit(Unit):
@@ -100,7 +102,8 @@ class SharedUnit(Unit):
         index = bisect_right(edges, place)
         start = max(first, edges[index - 1] + (edges[index - 1] in shape.triggers))
         code = code[start - first : edges[index] - first]
-        return code_to_translate(code, shape.fixed_at + start, 0, can_change=False), False
+        hooks = Hooks({shape.fixed_at + at: recipe for at, recipe in shape.entries}, shape.results)
+        return code_to_translate(code, shape.fixed_at + start, 0, hooks, can_change=False), False
 
     def _keep_page(self, read: Read, offset: int) -> bytes:
         if offset not in self.pages and (page := _pages(read, offset, PAGE)):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
+from ptcap.capture.software.code.address_space import Hooks
 from ptcap.capture.software.translator import _native
 
 if TYPE_CHECKING:
@@ -17,9 +18,16 @@ if TYPE_CHECKING:
 Tables = tuple[mmap.mmap, bytearray, bytearray]
 
 # A decoder, the kind of each of its codes, its bytes and their address; since when decoders know
-# them, or a function that tells this for a block of some size; and `may_store`, if they can change.
+# them, or a function that tells this for a block of some size; `may_store`, if they can change;
+# and the values to log.
 Code = tuple[
-    "Decoder", bytes, bytes, int, int | Callable[[int], int], "Callable[[Instruction], bool] | None"
+    "Decoder",
+    bytes,
+    bytes,
+    int,
+    int | Callable[[int], int],
+    "Callable[[Instruction], bool] | None",
+    Hooks,
 ]
 
 _HEADER = struct.Struct("<40xIIQQII")  # struct header: mask, kind, start, size, used, entries
@@ -82,7 +90,7 @@ CodeAt = Callable[[int, bool], tuple[Code, bool] | None]
 
 
 def code_to_translate(
-    code: bytes, address: int, born: int | Callable[[int], int], *, can_change: bool
+    code: bytes, address: int, born: int | Callable[[int], int], hooks: Hooks, *, can_change: bool
 ) -> Code:
     """A recording that finds all its code translated never imports the decoder."""
     from iced_x86 import Decoder
@@ -90,4 +98,4 @@ def code_to_translate(
     from ptcap.capture.software.code.instructions import TRANSLATOR_KINDS, may_store
 
     decoder = Decoder(64, code)
-    return decoder, TRANSLATOR_KINDS, code, address, born, may_store if can_change else None
+    return decoder, TRANSLATOR_KINDS, code, address, born, may_store if can_change else None, hooks

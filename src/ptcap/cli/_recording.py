@@ -52,6 +52,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--lean": {"is_flag": True, "help": "Store the trace once, with no perf.data."},
     "--no-cache": {"is_flag": True, "help": "Neither read nor write the translation cache."},
     "--python": {"is_flag": True, "help": "Give Python functions frames, in CPython 3.12+."},
+    "--values": {"metavar": "SPEC", "multiple": True, "help": "A function's arguments and result."},
     "--ready-file": {"metavar": "PATH", "type": _PATH, "help": "Write a line here once live."},
     "--dry-run": {"is_flag": True, "help": "Print the perf command, and record nothing."},
     "--json as_json": {"is_flag": True, "help": "Give the summary as JSON."},

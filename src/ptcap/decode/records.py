@@ -76,6 +76,11 @@ def counts_of(log: bytes) -> memoryview:
     return memoryview(log).cast("Q")[4::6]
 
 
+def addresses_of(log: bytes) -> memoryview:
+    """The `address` of each record."""
+    return memoryview(log).cast("Q")[1::6]
+
+
 def times_of(log: bytes) -> memoryview:
     """The TSC of each record."""
     return memoryview(log).cast("Q")[5::6]

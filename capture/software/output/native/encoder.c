@@ -357,6 +357,27 @@ static __attribute__((noinline)) void follow_plainly(struct encoder *e, struct j
     put_psb_if_due(e, job);
 }
 
+/*
+ * The outcomes so far are written first, so that the record can name its place in the stream. So is
+ * a PSB that is nearly due, or a timestamp could bring it between the record and its instruction.
+ */
+static bool take_values(struct encoder *e, struct job *job, uint32_t word)
+{
+    unsigned size = entry_size(word);
+
+    if (!job->values.state || size < VALUES_HEAD || size > LARGEST_VALUES)
+        return false;
+    if (word >> 24 < FIRST_RESULT && e->state.enabled) {
+        put_tnt(&e->state);
+        if (e->next_psb < position(e, job) + MOST_PER_ENTRY)
+            e->next_psb = 0;
+        put_psb_if_due(e, job);
+    }
+    follow_frames(&job->values, job->log);
+    hold_values(&job->values, size, position(e, job), e->state.ip, e->state.enabled);
+    return true;
+}
+
 ptrdiff_t encode_log(struct encoder *e, struct job *job)
 {
     e->state.out = job->packets;
@@ -373,11 +394,16 @@ ptrdiff_t encode_log(struct encoder *e, struct job *job)
         size_t left = job->log_end - job->log;
 
         memcpy(entry, job->log, left < sizeof entry ? left : sizeof entry);
-        if (kind_of(get32(entry)) > LOG_TIME || left < entry_size(get32(entry)))
+        if (kind_of(get32(entry)) > LOG_VALUES || left < entry_size(get32(entry)))
             return -1;
-        follow(e, job, entry);
+        if (kind_of(get32(entry)) != LOG_VALUES)
+            follow(e, job, entry);
+        else if (!take_values(e, job, get32(entry)))
+            return -1;
         job->log += entry_size(get32(entry));
     }
+    if (job->values.state)
+        follow_frames(&job->values, job->log);
     while (e->state.out - job->packets >= LARGE_LOT && position(e, job) % 8)
         put(&e->state, PAD, 1);
     e->depth = e->state.call - e->calls;

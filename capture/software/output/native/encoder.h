@@ -5,6 +5,7 @@
 
 #include "log.h"
 #include "stacks.h"
+#include "values.h"
 
 #define RETURN_DEPTH 64 /* the hardware's, and all that libipt keeps */
 #define PSB_PERIOD 4096
@@ -44,6 +45,7 @@ struct job {
     const uint8_t *log, *log_end;
     uint8_t *packets, *packets_end;
     struct pointers pointers;
+    struct value_job values;
 };
 
 /*

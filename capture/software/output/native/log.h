@@ -14,6 +14,10 @@
  *
  * A NEAR entry is only that word. A NEAR_CALL adds the call's own displacement and the low half of
  * the stack pointer. The others add 64 bits, an address or a TSC, and the same half.
+ *
+ * A VALUES entry is no path. Its `length` is its own size, and its `size` the id of its recipe. It
+ * adds that half, and 64 bits for each value. Those of a string are followed by 16 bits of length,
+ * 16 that tell how it ends, and its bytes, padded to a multiple of 4.
  */
 #pragma once
 
@@ -29,11 +33,19 @@
 #define LOG_RESUME 9        /* comes back from the kernel */
 #define LOG_BORN 10         /* the code that follows is known to decoders only from the TSC */
 #define LOG_TIME 11         /* the thread was here at the TSC */
+#define LOG_VALUES 12       /* arguments or a result, before the instruction that is next */
 
 #define NEAR_SIZE 4
 #define NEAR_CALL_SIZE 12
 #define LONG_SIZE 16
 #define MOST_BRANCHES 7
+
+#define VALUES_HEAD 8
+#define LARGEST_VALUES 4352 /* 16 strings, and some to spare */
+#define LONGEST_STRING 255
+#define STRING_WHOLE 0
+#define STRING_LONGER 1
+#define STRING_UNREADABLE 2
 
 #ifndef __ASSEMBLER__
 #include <stdbool.h>
@@ -54,6 +66,7 @@ static inline unsigned entry_size(uint32_t word)
 {
     return kind_of(word) == LOG_NEAR        ? NEAR_SIZE
            : kind_of(word) == LOG_NEAR_CALL ? NEAR_CALL_SIZE
+           : kind_of(word) == LOG_VALUES    ? word >> 8 & 0xffff
                                             : LONG_SIZE;
 }
 #endif

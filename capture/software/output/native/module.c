@@ -59,19 +59,20 @@ static PyObject *run(struct encoder *encoder, struct job *job)
     Py_END_ALLOW_THREADS
     if (size < 0)
         return PyErr_Format(PyExc_ValueError, "the program overwrote its log of branches");
-    if (job->pointers.failed)
+    if (job->pointers.failed || job->values.failed)
         return PyErr_NoMemory();
-    return Py_BuildValue("nnN", job->log - log, size,
+    return Py_BuildValue("nnNN", job->log - log, size,
                          PyBytes_FromStringAndSize((char *)job->pointers.words,
-                                                   job->pointers.count * sizeof(uint64_t)));
+                                                   job->pointers.count * sizeof(uint64_t)),
+                         PyBytes_FromStringAndSize((char *)job->values.records, job->values.size));
 }
 
 static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    Py_buffer log, ranges, packets;
+    Py_buffer log, ranges, packets, values;
     PyObject *encoder, *result = NULL;
 
-    if (!PyArg_ParseTuple(args, "Yy*y*w*", &encoder, &log, &ranges, &packets))
+    if (!PyArg_ParseTuple(args, "Yy*y*w*w*", &encoder, &log, &ranges, &packets, &values))
         return NULL;
     struct job job = {
         .ranges = ranges.buf,
@@ -80,11 +81,15 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
         .log_end = (const uint8_t *)log.buf + log.len,
         .packets = packets.buf,
         .packets_end = (uint8_t *)packets.buf + packets.len,
+        .values = {.state = values.len == sizeof(struct values) ? values.buf : NULL,
+                   .seen = log.buf},
     };
 
     if (make_room_for_calls(encoder))
         result = run((struct encoder *)PyByteArray_AS_STRING(encoder), &job);
     free(job.pointers.words);
+    free(job.values.records);
+    PyBuffer_Release(&values);
     PyBuffer_Release(&log);
     PyBuffer_Release(&ranges);
     PyBuffer_Release(&packets);
@@ -104,6 +109,8 @@ static PyObject *births_in(PyObject *Py_UNUSED(module), PyObject *argument)
     for (Py_ssize_t at = 0; found && at + LONG_SIZE <= log.len; at += entry_size(word)) {
         memcpy(&word, (const uint8_t *)log.buf + at, sizeof word);
         memcpy(&born, (const uint8_t *)log.buf + at + sizeof word, sizeof born);
+        if (!entry_size(word))
+            break;
         if (kind_of(word) != LOG_BORN || born == last)
             continue;
         PyObject *number = PyLong_FromUnsignedLongLong(last = born);
@@ -133,7 +140,8 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
 
-    if (module && PyModule_AddIntMacro(module, PSB_PERIOD) < 0)
+    if (module && (PyModule_AddIntMacro(module, PSB_PERIOD) < 0 ||
+                   PyModule_AddIntConstant(module, "VALUES_SIZE", sizeof(struct values)) < 0))
         Py_CLEAR(module);
     return module;
 }

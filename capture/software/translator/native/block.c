@@ -178,6 +178,8 @@ uint32_t translate_block(struct unit *unit, const struct block *block)
     unit->branches = unit->taken = 0;
     if (unit->header->kind == PRIVATE)
         log_birth(unit, block->born);
+    if (block->arguments)
+        log_arguments(unit, first->ip, block->arguments);
     for (next = first; next < end && next->kind <= COUNTED; next++) {
         if (block->can_change && (next == first || next[-1].stores)) {
             check(unit, next, end);
@@ -201,6 +203,8 @@ uint32_t translate_block(struct unit *unit, const struct block *block)
     } else {
         if (block->can_change && (next == first || next[-1].stores))
             check(unit, next, end);
+        if (next->kind == NEAR_RETURN)
+            log_results(unit, next->ip, block->results);
         final_branch(unit, next);
     }
     unit->taken = true;

@@ -31,11 +31,17 @@ struct block {
     struct instruction instructions[MOST_INSTRUCTIONS];
     unsigned count;
     bool can_change;
-    uint64_t born; /* in a private unit, the TSC from which decoders know its code */
+    uint64_t born;       /* in a private unit, the TSC from which decoders know its code */
+    PyObject *arguments; /* the recipe of the values to log as it starts, or NULL */
+    PyObject *results;   /* a tuple of those to log before a return */
 };
 
 /* Returns the offset of the translation, which nothing leads to yet. */
 uint32_t translate_block(struct unit *unit, const struct block *block);
+
+/* hooks.c */
+void log_arguments(struct unit *unit, uint64_t ip, PyObject *recipe);
+void log_results(struct unit *unit, uint64_t ip, PyObject *recipes);
 
 /* operands.c */
 bool has_prefix(const struct instruction *instruction, uint8_t prefix);

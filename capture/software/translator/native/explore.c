@@ -61,6 +61,18 @@ static bool describe(struct unit *unit, const struct source *source, PyObject *d
     return !unit->failed;
 }
 
+static PyObject *recipe_at(struct unit *unit, const struct source *source, uint64_t ip)
+{
+    if (!PyDict_GET_SIZE(source->entries))
+        return NULL;
+    PyObject *key = PyLong_FromUnsignedLongLong(ip);
+    PyObject *recipe = key ? PyDict_GetItem(source->entries, key) : NULL;
+
+    unit->failed |= !key;
+    Py_XDECREF(key);
+    return recipe;
+}
+
 static void read_block(struct unit *unit, const struct source *source, uint64_t ip,
                        struct block *block)
 {
@@ -68,6 +80,8 @@ static void read_block(struct unit *unit, const struct source *source, uint64_t 
 
     block->count = 0;
     block->can_change = source->may_store != Py_None;
+    block->arguments = recipe_at(unit, source, ip);
+    block->results = source->results;
     set_number(unit, source->decoder, names.position, ip - source->address);
     set_number(unit, source->decoder, names.ip, ip);
     for (PyObject *decoded; !unit->failed && block->count < MOST_INSTRUCTIONS &&

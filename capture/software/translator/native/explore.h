@@ -11,6 +11,7 @@ struct source {
     unsigned long long address;
     PyObject *born;      /* an int, or a function of a block's size that returns one */
     PyObject *may_store; /* a function of an instruction, or None if the code cannot change */
+    PyObject *entries, *results; /* the fields of Hooks */
 };
 
 /* An address to translate, and whether an indirect branch will lead to it. */

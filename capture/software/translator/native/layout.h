@@ -28,7 +28,12 @@
 #define SLOT_NUMBER 168    /* that call's number */
 #define SLOT_CALLED 176    /* the TSC when it was made */
 #define SLOT_IN_KERNEL 184 /* if not 0, the thread is in no unit until its next look-up */
-#define LOG_START 192
+#define SLOT_R10 192
+#define SLOT_STRING 200 /* where the string that is being logged starts in the log */
+#define SLOT_CURSOR 208 /* where its next byte goes, and comes from, during a system call */
+#define SLOT_SOURCE 216
+#define SLOT_READABLE 256 /* by its low byte, the number of a readable page plus SLOT_CALLED */
+#define LOG_START 2304
 #define AREA_SIZE 0x100000
 #define LOG_END (AREA_SIZE - 64) /* an entry or two may run past it */
 
@@ -40,8 +45,11 @@
 #define HOME_SCRATCH 0x1040     /* a path, for a call that the tracer injects */
 #define HOME_GUARDS 0x1100      /* start and end of each range that has held code */
 #define HOME_DIRECTORY 0x2000   /* start, size and unit of each bound file, up to a unit of 0 */
-#define HOME_TABLE 0x8000       /* by an address's low 16 bits, a landing less the home */
-#define HOME_SIZE 0x48000
+#define HOME_AWAITED \
+    0x8000 /* two tables, by a return address's low 16 bits: whether to log results */
+#define AWAITED_SIZE 0x10000
+#define HOME_TABLE 0x28000 /* by an address's low 16 bits, a landing less the home */
+#define HOME_SIZE 0x68000
 #define MOST_GUARDS 128
 #define MOST_BINDINGS 1000
 #define BINDING_SIZE 24
@@ -90,3 +98,4 @@
 #define AT_GATED 9
 #define AT_RETURNED 10
 #define AT_WOKEN 11
+#define AT_READING 12

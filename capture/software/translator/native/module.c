@@ -26,9 +26,10 @@ static PyObject *translate(PyObject *Py_UNUSED(module), PyObject *args)
     unsigned budget;
     int needs_landing;
 
-    if (!PyArg_ParseTuple(args, "O&(OSy#KOO)KpI", to_unit, &unit, &source.decoder, &source.kinds,
-                          &source.code, &source.size, &source.address, &source.born,
-                          &source.may_store, &ip, &needs_landing, &budget))
+    if (!PyArg_ParseTuple(args, "O&(OSy#KOO(O!O!))KpI", to_unit, &unit, &source.decoder,
+                          &source.kinds, &source.code, &source.size, &source.address, &source.born,
+                          &source.may_store, &PyDict_Type, &source.entries, &PyTuple_Type,
+                          &source.results, &ip, &needs_landing, &budget))
         return NULL;
     PyObject *beyond = PyList_New(0);
 
@@ -148,6 +149,7 @@ static bool add_layout(PyObject *module)
         NUMBER(HOME_SCRATCH), NUMBER(HOME_GUARDS), NUMBER(HOME_DIRECTORY), NUMBER(HOME_TABLE),
         NUMBER(HOME_SIZE), NUMBER(MOST_GUARDS), NUMBER(MOST_BINDINGS), NUMBER(UNIT_NEGATED),
         NUMBER(UNIT_BUCKETS), NUMBER(TRAP_SIGNAL), NUMBER(LARGEST_TRANSLATION),
+        NUMBER(SLOT_R10), NUMBER(HOME_AWAITED), NUMBER(AWAITED_SIZE),
         ROUTINE(SYSTEM_CALL), ROUTINE(TRAP), ROUTINE(SAVED), ROUTINE(BLOCKED), ROUTINE(SENT),
     };
     /* clang-format on */

@@ -1,7 +1,7 @@
 /*
  * The machine code that the translator adds, and what a thread's state means at each point of it.
  *
- * None of it uses the stack, and only the routines change the flags, which they put back. Each
+ * None of it uses the stack, and whatever changes the flags puts them back. Each
  * template is a transaction: a thread that stops inside one is taken back to the instruction's
  * start, or on to its end, as its `mark` says. This code is data here: it only runs as a copy.
  */
@@ -251,6 +251,7 @@
     done CHECKED
 
 #include "routines.s"
+#include "values.s"
 
     .subsection 1
     public marks_end

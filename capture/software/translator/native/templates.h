@@ -6,7 +6,8 @@
 #define TEMPLATES(X) \
     X(COPY) X(START) X(BORROW_BP) X(BORROW_SI) X(BORROW_DI) X(BORROW_CX) X(GIVE_BACK_BP) \
     X(GIVE_BACK_SI) X(GIVE_BACK_DI) X(EXIT) X(CALL_EXIT) X(FETCH) X(DISPATCH) X(LANDING) \
-    X(SYSTEM_CALL) X(BORN) X(CHECK) X(COMPARE) X(CHECKED) X(ROUTINES)
+    X(SYSTEM_CALL) X(BORN) X(CHECK) X(COMPARE) X(CHECKED) X(ROUTINES) X(AWAIT) X(IF_AWAITED) \
+    X(OPEN_VALUES) X(PUT_WORD) X(PUT_STRING) X(CLOSE_VALUES) X(UNFETCH)
 /* clang-format on */
 
 #define NAME(name) T_##name,
@@ -26,6 +27,8 @@ extern const uint8_t BORN_LOW[], BORN_HIGH[], BORN_TRAP[];
 extern const uint8_t CHECK_STALE[], CHECK_TRAP[], COMPARE_NEGATED[], COMPARE_STALE[];
 extern const uint8_t ROUTINES_SYSTEM_CALL[], ROUTINES_TRAP[], ROUTINES_SAVED[];
 extern const uint8_t ROUTINES_BLOCKED[], ROUTINES_SENT[];
+extern const uint8_t AWAIT_HOME[], AWAIT_TABLE[], OPEN_VALUES_TRAP[], CLOSE_VALUES_WORD[];
+extern const uint8_t IF_AWAITED_HOME[], IF_AWAITED_TABLE[], IF_AWAITED_ELSE[];
 
 /* In a copy of template `name` at `code`, the place `name`_`what`. */
 #define HOLE(code, name, what) ((code) + (name##_##what - name))

@@ -1,0 +1,135 @@
+"""Finds the arguments and the result of a call, among the records that --values made.
+
+There is one record for each time that a function's first instruction ran. So within a stretch of
+trace, the nth time has the nth record. If the two counts differ, nothing there is known.
+"""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from ptcap.decode import _native as native
+from ptcap.decode import records
+from ptcap.decode.following import Follower, SessionContext, Slice
+from ptcap.decode.schedule import all_pieces, lazily
+from ptcap.reader.model import is_generated
+from ptcap.reader.session.values import ThreadValues, Values, thread_values, watched_in
+
+if TYPE_CHECKING:
+    from ptcap.decode.pieces import Piece
+    from ptcap.reader import Mapping, Session
+
+PIECE_SIZE = 16 << 10
+_REMEMBERED = 4  # threads, and stretches of each
+
+
+class _Stretch(NamedTuple):
+    """A piece of a software trace. Hardware's records have no offsets, so there it is all."""
+
+    instructions: int  # of the thread, before it
+    piece: Piece | None
+    returns: tuple[int, ...] = ()
+
+
+class CallValues:
+    """It is quickest when asked thread by thread, in order."""
+
+    def __init__(self, session: Session) -> None:
+        self.watched = watched_in(session)
+        self._session = session
+
+        @lru_cache(_REMEMBERED)
+        def thread(tid: int) -> tuple[ThreadValues, list[_Stretch]]:
+            recorded = thread_values(session, tid, self.watched)
+            return recorded, self._stretches(tid) if any(recorded.keys) else []
+
+        self._thread = thread
+        self._entries = lru_cache(_REMEMBERED)(self._match)
+
+    def at(self, tid: int, instructions: int) -> Values | None:
+        """Those of the call that starts once its thread has run so many instructions, if known."""
+        if not self.watched:
+            return None
+        recorded, stretches = self._thread(tid)
+        index = bisect_right(stretches, instructions, key=lambda stretch: stretch.instructions)
+        entry = self._entries(tid, index - 1).get(instructions) if index else None
+        return recorded.values(*entry) if entry else None
+
+    @cached_property
+    def _context(self) -> SessionContext:
+        return SessionContext(self._session)
+
+    def _stretches(self, tid: int) -> list[_Stretch]:
+        if self._session.is_hardware:
+            return [_Stretch(0, None)]
+        found: list[_Stretch] = []
+        ran = 0
+        wanted = all_pieces(self._session, tid=tid, size=PIECE_SIZE)
+        for part, follower in lazily(self._context, native.MODE_PTWRITES, wanted):
+            if not found or found[-1].piece is not part.piece:
+                found.append(_Stretch(ran, part.piece, follower.first_returns))
+            ran += part.instructions
+        return found
+
+    def _match(self, tid: int, number: int) -> dict[int, tuple[int, int]]:
+        """By the instructions before it, the function and the record of each entry."""
+        recorded, stretches = self._thread(tid)
+        ran, piece, returns = stretches[number]
+        slices: Iterable[Slice]
+        if piece:
+            slices = Follower(self._context, piece, native.MODE_BLOCKS, returns)
+            span = piece.extent.file_offset(0), piece.extent.file_offset(piece.size)
+        else:
+            wanted = all_pieces(self._session, tid=tid, size=PIECE_SIZE)
+            slices = (part for part, _ in lazily(self._context, native.MODE_BLOCKS, wanted))
+            span = -1, 1 << 64
+        entered: list[list[int]] = [[] for _ in self.watched]
+        for part in (part for part in slices if part.tid == tid):
+            for function, before in self._entries_in(part):
+                entered[function].append(ran + before)
+            ran += part.instructions
+        matched: dict[int, tuple[int, int]] = {}
+        for function, (counts, keys) in enumerate(zip(entered, recorded.keys, strict=True)):
+            first, end = bisect_right(keys, span[0]), bisect_left(keys, span[1] + 1)
+            if end - first == len(counts):
+                matched |= {count: (function, first + n) for n, count in enumerate(counts)}
+        return matched
+
+    def _entries_in(self, part: Slice) -> Iterator[tuple[int, int]]:
+        """Each function that starts a block, with the slice's instructions before that."""
+        starts, functions = self._starts, {}
+        for index in [n for n, at in enumerate(records.addresses_of(part.log)) if at in starts]:
+            block = records.block_at(part.log, index)
+            if not isinstance(block, records.BlockRecord):
+                continue
+            if (place := (block.graph, block.address)) not in functions:
+                time = self._context.time(block.tsc)
+                mapping = self._session.mapping_at(part.pid, block.address, time)
+                is_patched = not mapping or is_generated(mapping.filename)
+                known = starts if is_patched or not mapping else self._starts_in(mapping)
+                functions[place] = known.get(block.address)
+            if (function := functions[place]) is not None:
+                yield function, block.instructions
+
+    @cached_property
+    def _starts(self) -> dict[int, int]:
+        """The addresses at which any process had one of the functions."""
+        found = map(self._starts_in, self._session.mappings)
+        return {address: function for starts in found for address, function in starts.items()}
+
+    def _starts_in(self, mapping: Mapping) -> dict[int, int]:
+        return {
+            mapping.addr + watched.offset - mapping.pgoff: function
+            for function, watched in enumerate(self.watched)
+            if 0 <= watched.offset - mapping.pgoff < mapping.len
+            and _name(watched.file) == _name(mapping.filename)
+        }
+
+
+def _name(path: str) -> str:
+    """A container's files are seen under other paths."""
+    return os.path.basename(path).removesuffix(" (deleted)")
