@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from ptcap.decode import instructions
+from ptcap.decode import Gap, instructions
 from ptcap.decode.call_values import CallValues
 from tests.capture.software.helpers import address_of, behaviour
 
@@ -27,6 +27,8 @@ def recorded(session, binary, specs):
     names = {address_of(binary, name): name for name in (s.partition("(")[0] for s in specs)}
     values, rows, ran, last = CallValues(session), [], Counter(), {}
     for instruction in instructions(session):
+        if isinstance(instruction, Gap):
+            continue
         tid, name = instruction.tid, names.get(instruction.address)
         is_loop = name == "count_down" and 0 < last[tid] - instruction.address < 8
         if name and not is_loop:

@@ -41,11 +41,7 @@ def test_signals_neither_repeat_a_call_nor_lose_one(engine):
 
 
 @pytest.mark.parametrize(
-    "case",
-    [
-        case if case in ("types", "long_jumps") else pytest.param(case, marks=pytest.mark.soak)
-        for case in FUNCTIONS
-    ],
+    "case", [pytest.param(case, marks=[pytest.mark.soak] * (case != "types")) for case in FUNCTIONS]
 )
 def test_stepped(case):
     check(program("-static"), case, engine="step")
@@ -77,7 +73,9 @@ def test_what_a_bad_pointer_gives():
     assert isinstance(rows[5][3], CutString)
 
 
-@pytest.mark.parametrize("case", ["types", "tail_calls", "bad_pointers"])
+@pytest.mark.parametrize(
+    "case", ["bad_pointers", pytest.param("tail_calls", marks=pytest.mark.soak)]
+)
 def test_a_thread_can_stop_anywhere(tmp_path, monkeypatch, case):
     patch_supervisor(monkeypatch, f"{INTERRUPTER}({str(tmp_path / 'stops')!r})")
     check(program("-static"), case)

@@ -36,4 +36,4 @@ def install(report):
         return point, base
 
     recovery._locate = reporting_locate
-    engine.ptrace = types.SimpleNamespace(set_registers=ptrace.set_registers, resume=resume_briefly)
+    engine.ptrace = types.SimpleNamespace(**vars(ptrace) | {"resume": resume_briefly})
