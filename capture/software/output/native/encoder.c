@@ -190,7 +190,7 @@ HOT unsigned take_branch(struct encoder *e, struct state *s, const uint8_t *entr
         s->ip += (int32_t)word >> 8;
         return NEAR_SIZE;
     }
-    if (kind == LOG_NEAR_CALL || kind == LOG_FAR_CALL || kind == LOG_INDIRECT_CALL) {
+    if (is_call(kind)) {
         push_return(e, s, after);
         *++s->call = (struct call){slot_word(after, pointer_of(entry, kind)), 0};
     }
@@ -311,8 +311,41 @@ static ptrdiff_t room_for_calls(const struct encoder *e)
     return e->calls + e->capacity - 1 - e->state.call;
 }
 
+/* Whether this is a result, and a return follows it. */
+HOT bool ends_at_once(const uint8_t *entry, const uint8_t *last_entry)
+{
+    uint32_t word = get32(entry), size = entry_size(word);
+
+    return kind_of(word) == LOG_VALUES && is_result(word) && size <= last_entry - entry &&
+           kind_of(get32(entry + size)) == LOG_RETURN;
+}
+
+/*
+ * Takes a VALUES entry whose instruction has plainly run, and returns its size, or else 0.
+ * Arguments near a PSB are left to `take_values`.
+ */
+HOT unsigned take_plain_values(struct encoder *e, struct state *s, struct job *job,
+                               const uint8_t *entry, const uint8_t *last_entry)
+{
+    uint32_t word = get32(entry), size = entry_size(word);
+
+    if (size < VALUES_HEAD || size > last_entry - entry)
+        return 0;
+    unsigned next = kind_of(get32(entry + size));
+
+    if (next == LOG_FAR || (next > LOG_RETURN && !ends_at_once(entry + size, last_entry)))
+        return 0;
+    if (!is_result(word)) {
+        put_tnt(s);
+        if (e->next_psb < e->written + (s->out - job->packets) + MOST_PER_ENTRY)
+            return 0;
+    }
+    put_values(&job->values, entry, size, e->written + (s->out - job->packets));
+    return size;
+}
+
 /* The hot loop: the usual branches of a thread that is all being traced, until a PSB is due. */
-static __attribute__((noinline)) void follow_plainly(struct encoder *e, struct job *job)
+HOT void follow_usual(struct encoder *e, struct job *job, bool has_values)
 {
     struct state s = e->state;
     const uint8_t *log = job->log, *log_end = job->log_end - LONG_SIZE;
@@ -332,8 +365,18 @@ static __attribute__((noinline)) void follow_plainly(struct encoder *e, struct j
             put_tnt_batch(&s);
             continue;
         }
+        if (has_values && kind == LOG_VALUES) {
+            unsigned size = take_plain_values(e, &s, job, log, log_end);
+
+            if (!size)
+                break;
+            log += size;
+            continue;
+        }
         if (kind > LOG_RETURN)
             break;
+        if (has_values && is_call(kind))
+            set_waiting(job->values.state, pointer_of(log, kind), false);
         add_outcomes(&s, word >> 1 & 7, word & 1);
         if (kind == LOG_INDIRECT) {
             take_branch(e, &s, log, LOG_INDIRECT);
@@ -357,6 +400,17 @@ static __attribute__((noinline)) void follow_plainly(struct encoder *e, struct j
     put_psb_if_due(e, job);
 }
 
+static __attribute__((noinline)) void follow_plainly(struct encoder *e, struct job *job)
+{
+    follow_usual(e, job, false);
+}
+
+static __attribute__((noinline)) void follow_with_values(struct encoder *e, struct job *job)
+{
+    if (!holds_values(job->values.state))
+        follow_usual(e, job, true);
+}
+
 /*
  * The outcomes so far are written first, so that the record can name its place in the stream. So is
  * a PSB that is nearly due, or a timestamp could bring it between the record and its instruction.
@@ -367,14 +421,13 @@ static bool take_values(struct encoder *e, struct job *job, uint32_t word)
 
     if (!job->values.state || size < VALUES_HEAD || size > LARGEST_VALUES)
         return false;
-    if (word >> 24 < FIRST_RESULT && e->state.enabled) {
+    if (!is_result(word) && e->state.enabled) {
         put_tnt(&e->state);
         if (e->next_psb < position(e, job) + MOST_PER_ENTRY)
             e->next_psb = 0;
         put_psb_if_due(e, job);
     }
-    follow_frames(&job->values, job->log);
-    hold_values(&job->values, size, position(e, job), e->state.ip, e->state.enabled);
+    hold_values(&job->values, job->log, size, position(e, job), e->state.ip, e->state.enabled);
     return true;
 }
 
@@ -385,7 +438,7 @@ ptrdiff_t encode_log(struct encoder *e, struct job *job)
     while (job->log < job->log_end && job->packets_end - e->state.out >= 2 * MOST_PER_ENTRY &&
            room_for_calls(e) >= SPARE_CALLS) {
         if (e->state.enabled && !e->filtered && job->log_end - job->log >= 2 * LONG_SIZE)
-            follow_plainly(e, job);
+            (job->values.state ? follow_with_values : follow_plainly)(e, job);
         if (job->log == job->log_end || job->packets_end - e->state.out < MOST_PER_ENTRY)
             break;
         if (job->log_end - job->log < NEAR_SIZE)
@@ -396,14 +449,14 @@ ptrdiff_t encode_log(struct encoder *e, struct job *job)
         memcpy(entry, job->log, left < sizeof entry ? left : sizeof entry);
         if (kind_of(get32(entry)) > LOG_VALUES || left < entry_size(get32(entry)))
             return -1;
+        if (kind_of(get32(entry)) != LOG_VALUES && job->values.state)
+            follow_frames(&job->values, entry);
         if (kind_of(get32(entry)) != LOG_VALUES)
             follow(e, job, entry);
         else if (!take_values(e, job, get32(entry)))
             return -1;
         job->log += entry_size(get32(entry));
     }
-    if (job->values.state)
-        follow_frames(&job->values, job->log);
     while (e->state.out - job->packets >= LARGE_LOT && position(e, job) % 8)
         put(&e->state, PAD, 1);
     e->depth = e->state.call - e->calls;

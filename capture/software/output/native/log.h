@@ -62,6 +62,11 @@ static inline unsigned kind_of(uint32_t word)
     return word >> 4 & 15;
 }
 
+static inline bool is_call(unsigned kind)
+{
+    return kind == LOG_NEAR_CALL || kind == LOG_FAR_CALL || kind == LOG_INDIRECT_CALL;
+}
+
 static inline unsigned entry_size(uint32_t word)
 {
     return kind_of(word) == LOG_NEAR        ? NEAR_SIZE

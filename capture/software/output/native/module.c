@@ -51,7 +51,7 @@ static bool make_room_for_calls(PyObject *array)
 
 static PyObject *run(struct encoder *encoder, struct job *job)
 {
-    const uint8_t *log = job->log;
+    const uint8_t *log = job->log, *records = job->values.out;
     ptrdiff_t size;
 
     Py_BEGIN_ALLOW_THREADS
@@ -59,12 +59,12 @@ static PyObject *run(struct encoder *encoder, struct job *job)
     Py_END_ALLOW_THREADS
     if (size < 0)
         return PyErr_Format(PyExc_ValueError, "the program overwrote its log of branches");
-    if (job->pointers.failed || job->values.failed)
+    if (job->pointers.failed)
         return PyErr_NoMemory();
     return Py_BuildValue("nnNN", job->log - log, size,
                          PyBytes_FromStringAndSize((char *)job->pointers.words,
                                                    job->pointers.count * sizeof(uint64_t)),
-                         PyBytes_FromStringAndSize((char *)job->values.records, job->values.size));
+                         PyBytes_FromStringAndSize((char *)records, job->values.out - records));
 }
 
 static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
@@ -81,14 +81,19 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
         .log_end = (const uint8_t *)log.buf + log.len,
         .packets = packets.buf,
         .packets_end = (uint8_t *)packets.buf + packets.len,
-        .values = {.state = values.len == sizeof(struct values) ? values.buf : NULL,
-                   .seen = log.buf},
     };
+    uint8_t *records = NULL;
 
-    if (make_room_for_calls(encoder))
+    if (values.len == sizeof(struct values)) {
+        records = malloc(room_for_records(log.len));
+        job.values = (struct value_job){values.buf, records};
+    }
+    if (job.values.state && !records)
+        PyErr_NoMemory();
+    else if (make_room_for_calls(encoder))
         result = run((struct encoder *)PyByteArray_AS_STRING(encoder), &job);
     free(job.pointers.words);
-    free(job.values.records);
+    free(records);
     PyBuffer_Release(&values);
     PyBuffer_Release(&log);
     PyBuffer_Release(&ranges);
