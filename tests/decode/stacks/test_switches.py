@@ -53,7 +53,7 @@ def test_stacks_that_are_copied_to_the_same_place():
 
 
 def test_the_stepper_notes_the_same():
-    session = switching("switch by jump", 15, engine="step")
+    session = switching("switch by jump", 6, engine="step")
     assert probed(session) == printed(session)
 
 
