@@ -14,7 +14,7 @@ from ptcap.answers.calls.naming import Wanted, bare_name, lasting_name
 from ptcap.decode import Function, Image
 from tests.decode.programs import record
 from tests.judges.trace_processor import query
-from tests.support import build, new_python, ptcap_command
+from tests.support import build, new_python, ptcap_command, tool
 
 
 @cache
@@ -106,6 +106,14 @@ def test_calls_that_are_hard_to_count(flags, name, count, slowest, cause):
         detail = decode.call_detail(session, name, call.number)
         assert detail.call == call
         assert sum(branch.own_instructions for branch in detail.tree) == call.instructions
+
+
+def test_no_wait_is_lost_at_a_synchronisation_point():
+    session = record(
+        tool("dd"), "if=/dev/zero", "of=/dev/null", "bs=1", "count=3000", "status=none"
+    )
+    found = decode.function_calls(session, "write")
+    assert (found.count, found.waited.min > 0) == (3000, True)
 
 
 def test_one_threads_calls():

@@ -39,8 +39,11 @@ static void calibrate(Clock *clock, PacketKind kind, bool is_sound)
 
 static void take_tsc(Clock *clock, const Packet *packet)
 {
-    clock->earlier = clock->now;
     clock->stamp = widen(packet->value, clock->settings.reference);
+    /* A PSB that comes as a system call returns has the time of the return already. */
+    if (!clock->was_in_psb || clock->stamp != clock->now)
+        clock->earlier = clock->now;
+    clock->was_in_psb = clock->in_psb;
     clock->crystal_mask = 0; /* an MTC means nothing until the TMA */
     count_from(&clock->cycles, clock->stamp);
     clock->cycles.is_placed = packet->offset == clock->cycles.end_offset;

@@ -39,6 +39,7 @@ typedef struct {
     Cycles cycles;
     Calibration calibration;
     bool in_psb; /* any other TSC may follow a sleep, in which no cycles were counted */
+    bool was_in_psb; /* the last TSC */
 } Clock;
 
 void clock_update(Clock *clock, const Packet *packet);
