@@ -42,6 +42,7 @@ class RecordingOptions(TypedDict, total=False):
     no_cache: bool
     python: bool
     values: str | Sequence[str] | None
+    repeatable: bool
 
 
 class Options(NamedTuple):
@@ -71,6 +72,7 @@ class Options(NamedTuple):
     no_cache: bool = False
     python: bool = False
     values: tuple[str, ...] = ()
+    repeatable: bool = False
 
 
 def parse_options(given: RecordingOptions, mode: Mode) -> Options:
@@ -103,11 +105,17 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
         no_cache=bool(given.get("no_cache")),
         python=bool(given.get("python")),
         values=(values,) if isinstance(values, str) else tuple(values),
+        repeatable=bool(given.get("repeatable")),
     )
     if options.duration == 0:
         raise UsageError("--duration 0 would record nothing", remedy="give a time such as 250ms")
     if options.wait_all and mode == "region":
         raise UsageError("a region follows no child, so it takes no --wait-all")
+    if options.repeatable and mode != "run":
+        raise UsageError(
+            "--repeatable cannot change how a running process was started",
+            remedy="have ptcap run the program",
+        )
     if options.last and options.sample:
         raise UsageError(
             "--sample cannot be combined with --last or --trigger", remedy="choose one of them"

@@ -70,7 +70,8 @@ class Supervision:
             self._folder = staging.path
             cleanup.callback(staging.discard)
             if request.command:
-                self._target = Target.launch(request.command, self._options.cpu)
+                command = request.command._replace(is_repeatable=self._options.repeatable)
+                self._target = Target.launch(command, self._options.cpu)
                 while descriptors:  # or the target could not close its pipes
                     os.close(descriptors.pop())
             target = self._target

@@ -8,8 +8,10 @@ import resource
 import signal
 import socket
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple, NoReturn
 
+from ptcap.capture.target import repeatable
 from ptcap.errors import LaunchError
 
 _SIGNALS = frozenset(range(1, 65)) - {signal.SIGKILL, signal.SIGSTOP}
@@ -29,6 +31,7 @@ class Command(NamedTuple):
     blocked_signals: set[int]
     ignored_signals: set[int]
     open_file_limit: tuple[int, int]
+    is_repeatable: bool = False
 
 
 class Launch:
@@ -40,10 +43,11 @@ class Launch:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         _set_mask(_SIGNALS)
         try:
-            self.pid = os.fork()
-            if not self.pid:
-                self._socket.close()
-                _become(command, theirs.fileno())
+            with repeatable.fixed_addresses() if command.is_repeatable else nullcontext():
+                self.pid = os.fork()
+                if not self.pid:
+                    self._socket.close()
+                    _become(command, theirs.fileno())
         finally:
             _set_mask(mask)
             theirs.close()
@@ -119,8 +123,14 @@ def _install(descriptors: dict[int, int], floor: int) -> None:
 
 
 def _exec(command: Command) -> None:
+    name = command.argv[0]
     try:
-        os.execvpe(command.argv[0], command.argv, command.env)
+        if command.is_repeatable and (path := name if "/" in name else find_executable(command)):
+            path = repeatable.padded_path(path)
+            argv = [path if "/" in name else name, *command.argv[1:]]
+            command = command._replace(env=repeatable.environment(command.env, path, argv))
+            os.execve(path, argv, command.env)
+        os.execvpe(name, command.argv, command.env)
     except OSError as error:
         script = find_executable(command)
         if error.errno != errno.ENOEXEC or not script:

@@ -10,7 +10,7 @@ import re
 MORE_MEMORY = "raise the limit on memory: `ulimit -v`, or the container's"
 
 # The flags that are also keywords: those that take no value, and then the others.
-_SWITCHES = "force|kernel|per-thread|wait-all|lean|no-cache|inline|python"
+_SWITCHES = "force|kernel|per-thread|wait-all|lean|no-cache|inline|python|repeatable"
 _SETTINGS = (
     "output|backend|engine|cpu|preset|pt|buffer-size|max-size|duration|last|trigger|filter|sample|"
     "perf|sysroot|archive|start|end|min-duration|binary|values|jobs|tail|tid"

@@ -29,6 +29,8 @@ _Command = TypeVar("_Command", bound=Callable[..., object])
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 _CRASHES |= {signal.SIGTRAP, signal.SIGSYS}
 
+_REPEATABLE = "--repeatable passed on only a few variables; PTCAP_KEEP_ENV=A,B names more"
+
 _PATH = click.Path(readable=False)
 _OPTIONS: dict[str, dict[str, Any]] = {
     "-o --output": {"metavar": "DIR", "type": _PATH, "help": "The session. [ptcap-NAME-N]"},
@@ -53,6 +55,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--no-cache": {"is_flag": True, "help": "Neither read nor write the translation cache."},
     "--python": {"is_flag": True, "help": "Give Python functions frames, in CPython 3.12+."},
     "--values": {"metavar": "SPEC", "multiple": True, "help": "A function's arguments and result."},
+    "--repeatable": {"is_flag": True, "help": "Fix the addresses, and empty the environment."},
     "--ready-file": {"metavar": "PATH", "type": _PATH, "help": "Write a line here once live."},
     "--dry-run": {"is_flag": True, "help": "Print the perf command, and record nothing."},
     "--json as_json": {"is_flag": True, "help": "Give the summary as JSON."},
@@ -130,6 +133,7 @@ class Conversation:
             lines += _pinning_hint(session)
             lines += _last_moments(session) if crashed else []
             lines += _python_lines(session) if self.request.options.python else []
+            lines += [_show.field("env", _REPEATABLE)] if self.request.options.repeatable else []
             after = "history" if crashed or self.request.options.last else "report"
             after += " --python" * (after == "report" and self.request.options.python)
             _say([*lines, _show.field("next", f"ptcap {after} {name}")])
