@@ -14,7 +14,7 @@ MOST_MODULES = 16
 # A module may import from its own room, and from the layers below it.
 LAYERS = [
     ["__main__"],
-    ["cli"],
+    ["cli", "pytest_plugin"],
     ["", "recorder", "region", "fork_server"],
     ["capture", "export"],
     ["answers"],
