@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import ptcap
-from tests.judges.trace_processor import query
 from tests.support import ROOT, tool
 
 GUIDES = ROOT / "docs" / "guides"
@@ -62,14 +61,19 @@ def test_fuzzing_a_thousand_inputs(tmp_path):
 
 
 def test_slow_call(tmp_path):
-    printed, shown = follow("slow-call.md", tmp_path)
-    for output in (printed, shown):
+    for output in follow("slow-call.md", tmp_path):
         assert re.search(r"FUNCTION +IMAGE\n.* checksum ", output)
-        assert re.search(r"^wrote +slow.pftrace", output, re.M)
-    waits = "select dur from slice where category = 'wait' order by dur desc limit 1"
-    stack, ((longest,),) = query(tmp_path / "slow.pftrace", *blocks("slow-call.md", "sql"), waits)
-    assert [name for name, _ in stack][-4:-1] == ["handle_request", "look_up", "refresh_cache"]
-    assert longest >= 199_000_000
+        assert re.search(
+            r"^ +\d+ +[\d,]+ +[\d.]+ m?s +look_up > refresh_cache > \w*poll", output, re.M
+        )
+        assert re.search(r"^ +1 .* m?s +\[system call\]\n", output, re.M)
+        assert re.search(r"^next +ptcap export perfetto slow --start", output, re.M)
+
+
+def test_gate(tmp_path):
+    for output in follow("gate.md", tmp_path):
+        assert re.search(r"FUNCTION +IMAGE\n *\+[\d,]+ .* \w*strlen", output)
+        assert re.search(r"^failed: .* and 2% is allowed\nstatus 1\n", output, re.M)
 
 
 def test_crash(tmp_path):

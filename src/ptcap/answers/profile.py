@@ -69,10 +69,13 @@ class Profile:
         clock: Clock | None,
         totals: bytes = b"",
         guesses: int = 0,
+        system_calls: int | None = None,
     ) -> None:
         """`nodes` and `totals` are a tally's. One of them may be empty."""
         self.guesses = guesses
         """How often the trace left open which frame a branch led to. Own counts stay exact."""
+        self.system_calls = system_calls
+        """How many were made. None for one thread, and where a filter or the kernel was traced."""
         self._totals = totals
         self.threads = threads
         self.instructions = sum(thread.instructions for thread in threads)
@@ -183,11 +186,16 @@ def profile(
     tree = tree or python
     context, tally, gaps = SessionContext(session, inline=inline), native.Tally(tree), Gaps()
     stacks: dict[int, ThreadStack] = {}
-    wanted, names = all_pieces(session, tid=tid), context.functions
+    wanted = all_pieces(session, tid=tid)
     mode = native.MODE_TREE if tree else native.MODE_TOTALS
-    for part in eagerly(
-        context, mode, wanted, Follower.functions, names.update, executor, progress
-    ):
+    system_calls = 0
+
+    def absorb(summary: tuple[dict[int, Function], int]) -> None:
+        nonlocal system_calls
+        context.functions.update(summary[0])
+        system_calls += summary[1]
+
+    for part in eagerly(context, mode, wanted, _summarize, absorb, executor, progress):
         if tid in (None, part.tid):
             if part.tid not in stacks:
                 stacks[part.tid] = ThreadStack(context, part, tally)
@@ -211,4 +219,10 @@ def profile(
         from ptcap.answers.python_calls import fold_interpreter
 
         totals, (nodes, names) = b"", fold_interpreter(nodes, names)
-    return Profile(nodes, names, threads, gaps, clock, totals, guesses)
+    is_counted = tid is None and not (session.config.filter or session.config.kernel)
+    counted = system_calls if is_counted else None
+    return Profile(nodes, names, threads, gaps, clock, totals, guesses, counted)
+
+
+def _summarize(follower: Follower) -> tuple[dict[int, Function], int]:
+    return follower.functions(), follower.flow.system_calls

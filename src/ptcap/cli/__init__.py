@@ -31,6 +31,7 @@ COMMANDS = {
     "verify": "Whether a session is whole",
     "report": "What ran, and how often",
     "calls": "Every call of one function, and why the slowest were slow",
+    "diff": "What changed between two builds, or where two runs part",
     "history": "The last things that ran",
     "packets": "The PT packets",
     "export": "Write a session in another tool's format",

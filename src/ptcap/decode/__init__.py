@@ -8,7 +8,8 @@
 
 `packets`, `instructions`, `blocks`, `calls` and `ptwrites` are lazy iterators. `profile`,
 `coverage` and `history` sum a trace up, `call_tables` gives its calls as columns, and a `Cursor`
-goes to any place in it. Whatever could not be decoded is a `Gap`.
+goes to any place in it. `function_calls` finds slow calls, and `diff_costs` and `diff_paths`
+compare two sessions. Whatever could not be decoded is a `Gap`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from ptcap import lazy
 _NAMES = {
     "answers.calls.model": "Call CallBranch CallDetail Distribution FunctionCalls",
     "answers.calls.slowest": "call_detail function_calls",
+    "answers.diff.by_cost": "Change CostDiff FunctionChange diff_costs",
+    "answers.diff.by_path": "Divergence PathDiff Way diff_paths",
     "answers.coverage": "Coverage Edge Span coverage",
     "answers.debug_files": "DebugStatus debug_status save_debug_files",
     "elf.inlined_calls": "InlinedCall",
@@ -50,6 +53,14 @@ if TYPE_CHECKING:
     from ptcap.answers.debug_files import DebugStatus as DebugStatus
     from ptcap.answers.debug_files import debug_status as debug_status
     from ptcap.answers.debug_files import save_debug_files as save_debug_files
+    from ptcap.answers.diff.by_cost import Change as Change
+    from ptcap.answers.diff.by_cost import CostDiff as CostDiff
+    from ptcap.answers.diff.by_cost import FunctionChange as FunctionChange
+    from ptcap.answers.diff.by_cost import diff_costs as diff_costs
+    from ptcap.answers.diff.by_path import Divergence as Divergence
+    from ptcap.answers.diff.by_path import PathDiff as PathDiff
+    from ptcap.answers.diff.by_path import Way as Way
+    from ptcap.answers.diff.by_path import diff_paths as diff_paths
     from ptcap.answers.history import Step as Step
     from ptcap.answers.history import ThreadHistory as ThreadHistory
     from ptcap.answers.history import history as history

@@ -121,6 +121,7 @@ class Flow:
     """
 
     now: int
+    system_calls: int
     graphs: dict[int, Graph]  # by id(), as the output names them
     def __init__(
         self,

@@ -23,13 +23,13 @@ class Paths:
     Below a Python function, the interpreter counts as the function that it runs.
     """
 
-    def __init__(self, counted: Counted) -> None:
+    def __init__(self, counted: Counted, hides_interpreter: bool = False) -> None:
         self.parents = [0]
         self.subjects: list[Function | str] = [min(counted.wanted)]
         self._functions, self._wanted = counted.functions, set(counted.wanted)
         self._children: dict[tuple[int, object], int] = {}
         self._by_thread: dict[int, dict[int, tuple[int, bool]]] = {}
-        is_python = any(function.kind == "python" for function in counted.wanted)
+        is_python = hides_interpreter or any(f.kind == "python" for f in counted.wanted)
         self._hidden = {f.image for f in counted.functions if is_python and f.name == EVALUATOR}
 
     def tree_of_call(self, thread: ThreadCensus, call: bytes) -> Tree:

@@ -88,6 +88,7 @@ static void disable(Flow *flow)
     flow_execute(flow, block, block->count);
     if (block->ending == ENDS_RETURN)
         returns_pop(&flow->returns, &predicted);
+    flow->system_calls += block->ending == ENDS_FAR_CALL;
     bool comes_back = block->ending == ENDS_CALL || block->ending == ENDS_INDIRECT_CALL ||
                       block->ending == ENDS_FAR_CALL || block->ending == ENDS_VM_ENTRY ||
                       block->ending == ENDS_MOV_CR3;

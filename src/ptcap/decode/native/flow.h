@@ -32,6 +32,7 @@ typedef struct {
     uint64_t limit; /* a PSB from here on belongs to the next piece */
     uint64_t until; /* the time at which the thread or its mappings may change, or UINT64_MAX */
     bool has_branches;
+    uint64_t system_calls; /* that turned tracing off */
 
     Bits bits;
     uint64_t more_bits; /* of a long TNT */

@@ -147,6 +147,7 @@ static PyTypeObject FlowType = {
     .tp_members =
         (PyMemberDef[]){
             {"now", T_ULONGLONG, offsetof(FlowObject, flow.events.clock.now), READONLY, NULL},
+            {"system_calls", T_ULONGLONG, offsetof(FlowObject, flow.system_calls), READONLY, NULL},
             {"graphs", T_OBJECT, offsetof(FlowObject, flow.space.graphs), READONLY, NULL},
             {0},
         },

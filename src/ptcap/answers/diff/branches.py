@@ -1,0 +1,79 @@
+"""Numbers the branches of two runs alike, but for those that are noise."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from ptcap.answers.diff.meetings import EXIT, Meetings
+from ptcap.decode import _native as native
+from ptcap.decode import x86
+from ptcap.decode.stacks.roles import role_of
+from ptcap.reader.model import is_generated
+
+if TYPE_CHECKING:
+    from ptcap.decode.code_regions import Region
+    from ptcap.decode.model import Function, Image
+    from ptcap.reader import Session
+
+PLAIN, CALLS, RETURNS = range(3)  # as in native/paths.c
+
+_SYSTEM = re.compile(
+    r"(ld|ld-linux.*|ld-musl.*|lib(c|c\.musl.*|m|dl|rt|pthread))(-[\d.]+)?\.so[.\d]*|\[v(dso|syscall)\]"
+)
+_ENDINGS = {native.ENDS_CALL: CALLS, native.ENDS_INDIRECT_CALL: CALLS, native.ENDS_RETURN: RETURNS}
+
+
+class Branches:
+    """Unless `everything` counts, those of the C library, the loader and stubs have no number.
+
+    Nor have those of generated code, which has no place that lasts from run to run.
+    """
+
+    def __init__(self, sessions: tuple[Session, Session], everything: bool) -> None:
+        self.regions: dict[int, Region] = {}  # by the number that logs have for them
+        self.has_generated_code = False
+        self._meetings, self._everything = Meetings(sessions), everything
+        self._numbers: dict[tuple[Image, int], int] = {}
+        self._places: list[tuple[Image, int]] = []
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def describe(self, graph: int, offset: int, shape: int) -> tuple[int, int, int]:
+        """A block, as `compare_paths` asks for it."""
+        region, (word_bits, count) = self.regions[graph], divmod(shape, 1 << 16)
+        codes = region.instructions(offset, count, word_bits)
+        if not codes:
+            return 0, 0, PLAIN
+        size, ending = sum(map(len, codes)), x86.scan_block(codes[-1], 1, word_bits)[1]
+        is_branch = native.ENDS_JUMP <= ending <= native.ENDS_INDIRECT_CALL
+        number = 0
+        if is_branch and self._counts(region.function_at(offset)):
+            number = self._number(
+                region.names.image, region.offset + offset + size - len(codes[-1])
+            )
+        return number, size, _ENDINGS.get(ending, PLAIN)
+
+    def meeting_of(self, branch: int) -> int:
+        """Of the ways that either run took, the branch's nearest post-dominator, or 0."""
+        if not branch:
+            return 0
+        image, offset = self._places[branch - 1]
+        meeting = self._meetings.of(image, offset)
+        return 0 if meeting == EXIT else self._number(image, meeting)
+
+    def _counts(self, function: Function) -> bool:
+        if function.kind == "python" or is_generated(function.image.filename):
+            self.has_generated_code = True
+            return False
+        is_system = (
+            _SYSTEM.fullmatch(function.image.name) or role_of(function.name) & native.BLOCK_STUB
+        )
+        return self._everything or not is_system
+
+    def _number(self, image: Image, offset: int) -> int:
+        if (image, offset) not in self._numbers:
+            self._places.append((image, offset))
+            self._numbers[image, offset] = len(self._places)
+        return self._numbers[image, offset]
