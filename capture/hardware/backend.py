@@ -22,8 +22,11 @@ class HardwareBackend(abc.ABC):
             raise UsageError(
                 "--engine belongs to the software backend", remedy="add --backend software"
             )
-        if options.values:
-            raise UsageError("--values needs the software backend", remedy="add --backend software")
+        if options.values and (options.last or options.sample):
+            raise UsageError(
+                "on hardware --values needs the whole trace: no --last, --trigger or --sample",
+                remedy="leave that out, or pass --backend software",
+            )
         plan = Plan.of(self._planner.pmu, options)
         if options.kernel:
             probes.open_pt(plan.pmu, kernel=True)

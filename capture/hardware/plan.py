@@ -18,9 +18,11 @@ from ptcap.errors import UsageError
 from ptcap.units import format_size
 
 if TYPE_CHECKING:
+    from ptcap.capture.hardware.watch.value_samples import ValuePlan
     from ptcap.capture.target.code_places import Place
 
 DEBUG_REGISTERS = 4
+VALUE_RING = ring_sizes.Sizes(data=128 << 10, aux=0)  # for each CPU
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Plan:
     sampling: Sampling | None
     filters: tuple[Place, ...] = ()
     trigger: tuple[Place, ...] = ()
+    values: ValuePlan | None = None
 
     @classmethod
     def of(cls, pmu: Pmu, options: Options) -> Plan:
@@ -87,6 +90,7 @@ class Plan:
         last, size = self.options.last, self.options.buffer_size
         option = "--last" if last else "--buffer-size" if size else None
         sample_size = self.sampling.size if self.sampling else 0
+        reserved += (busy + idle) * VALUE_RING.locked * bool(self.options.values)
         return ring_sizes.Demand(busy, idle, last or size, option, sample_size, reserved)
 
     def _check_sizes(self) -> None:
@@ -141,6 +145,10 @@ class Planner:
 
     def plan(self, options: Options, target: Target) -> Plan:
         plan = self._look_up(options, target)
+        if options.values:
+            from ptcap.capture.hardware.watch.value_samples import ValuePlan
+
+            plan = replace(plan, values=ValuePlan.of(options.values, target))
         return (
             replace(plan, filters=address_filters.fit(plan.filters, target))
             if plan.filters

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING
 
 from ptcap.capture.backend import Findings, Job
 from ptcap.capture.hardware import shortfalls
@@ -28,6 +30,9 @@ from ptcap.capture.host.diagnosis import explain_ptrace_denial
 from ptcap.capture.target import procfs
 from ptcap.elf.file import Elf
 from ptcap.errors import FormatError
+
+if TYPE_CHECKING:
+    from ptcap.capture.hardware.watch.value_samples import ValueSamples
 
 _LONGEST_WAIT = 0.1  # seconds: nothing wakes us when a process that we attached to exits
 
@@ -58,16 +63,20 @@ class HardwareRecording:
             self._generated = GeneratedCode(job.directory, self._writer.service)
             self._stops = PtraceStops(target, exiting=self._exiting, reaped=self._writer.reaped)
             undo.callback(self._stops.release)
+            self._values = self._sample_values()
+            if self._values:
+                undo.callback(self._values.finish)
             self._let_target_go()
             undo.pop_all()
 
     @property
     def size(self) -> int:
-        return self._writer.size
+        return self._writer.size + (self._values.size if self._values else 0)
 
     @property
     def descriptors(self) -> Sequence[int]:
-        return [*self._writer.descriptors, *self._watcher.descriptors]
+        values = self._values.descriptors if self._values else []
+        return [*self._writer.descriptors, *self._watcher.descriptors, *values]
 
     @property
     def done(self) -> bool:
@@ -86,6 +95,8 @@ class HardwareRecording:
             self._stop()
             return 0
         self._writer.service()
+        if self._values:
+            self._values.service()
         self._take_news()
         return min(_LONGEST_WAIT, self._generated.service())
 
@@ -94,11 +105,15 @@ class HardwareRecording:
 
     def pause(self) -> None:
         self._stops.live = False
+        if self._values:
+            self._values.switch(on=False)
         self._writer.pause()
         self._writer.service()
 
     def resume(self) -> None:
         self._writer.resume()
+        if self._values:
+            self._values.switch(on=True)
         self._stops.live = True
 
     def finish(self) -> Findings:
@@ -109,6 +124,7 @@ class HardwareRecording:
 
             kernel = Kernel().save(job.directory)
         lacks = shortfalls.problems(job, plan, self._facts, writer.failure)
+        lacks = chain(lacks, self._values.problems if self._values else ())
         return kernel._replace(
             problems=[*writer.problems, *self._generated.problems, *kernel.problems, *lacks],
             saved_code=self._generated.saved_code,
@@ -125,12 +141,21 @@ class HardwareRecording:
             cleanup.callback(self._stops.release)
             try:
                 self._stops.hold()
+                if self._values:
+                    self._values.finish()
             finally:
                 self._writer.finish()
             self._take_news()
             self._judge_copies()
             self._facts.has_clock = self._watcher.has_clock
             self._generated.finish()
+
+    def _sample_values(self) -> ValueSamples | None:
+        if not self._plan.values:
+            return None
+        from ptcap.capture.hardware.watch.value_samples import ValueSamples
+
+        return ValueSamples(self._job, self._plan.values)
 
     def _open_watcher(self) -> ProcessWatcher:
         target, cpus = self._job.target, machine.online_cpus()

@@ -7,7 +7,7 @@ import struct
 from typing import NamedTuple
 
 # PERF_ATTR_SIZE_VER6, the largest that every perf since 5.5 reads. The second field is its size.
-_LAYOUT = struct.Struct("<IIQQQQQI20xQQ8xQI4xI4x")
+_LAYOUT = struct.Struct("<IIQQQQQIIQQQQ8xQI4xI4x")
 
 
 class Flag(enum.IntEnum):
@@ -30,6 +30,7 @@ class Flag(enum.IntEnum):
     COMM_EXEC = 1 << 24
     CONTEXT_SWITCH = 1 << 26
     BUILD_ID = 1 << 34
+    REMOVE_ON_EXEC = 1 << 36
 
     USER_ONLY = EXCLUDE_KERNEL | EXCLUDE_HV
 
@@ -44,6 +45,9 @@ class EventAttr(NamedTuple):
     read_format: int = 0
     flags: int = 0
     wakeup_watermark: int = 0
+    bp_type: int = 0
+    bp_addr: int = 0  # for other events these two are config1 and config2
+    bp_len: int = 0
     branch_sample_type: int = 0
     sample_regs_user: int = 0
     sample_regs_intr: int = 0

@@ -41,10 +41,10 @@ class Watched(NamedTuple):
     result: str | None
 
 
-def pack_entry(number: int, rsp: int, body: bytes, *, same_frame: bool = False) -> bytes:
+def pack_entry(number: int, rsp: int, body: bytes) -> bytes:
     """A record, but for its key."""
     size = HEAD.size - KEY.size + len(body)
-    head = HEAD.pack(0, _KIND | _SAME_FRAME * same_frame, size, number, rsp & 0xFFFFFFFF)
+    head = HEAD.pack(0, _KIND, size, number, rsp & 0xFFFFFFFF)
     return head[KEY.size :] + body
 
 

@@ -38,6 +38,15 @@ int main(void)
     }
 }
 """
+CALLER = """#include <stdlib.h>
+__attribute__((noipa)) long number(long n) { return n * n; }
+__attribute__((noipa)) long string(const char *key) { return *key; }
+int main(int argc, char **argv)
+{
+    for (long i = atol(argv[1]); i > 0; i--)
+        argc > 2 ? string(argv[2]) : number(i);
+}
+"""
 MAKEFILE = "CFLAGS = -O2\nmain: main.o $(patsubst %.c,%.o,$(wildcard part*.c))\n"
 
 # The supervisor is the shell's parent.
@@ -122,6 +131,7 @@ def run(bench):
         warm, unprepared, *theirs = bench.times(ours, cold, *others, before=clear)
         times = dict(zip(peers, theirs, strict=True))
         report(bench, work, warm, unprepared, times)
+    values(bench, record, clear)
     memory(bench, record, clear)
 
 
@@ -140,6 +150,22 @@ def report(bench, work, warm, cold, peers):
         )
         bench.row(what, format_time(ours), beside, ratios, target)
         beside = ""
+
+
+def values(bench, record, clear):
+    """What `--values` adds to the whole command, for each call."""
+    source, program = bench.scratch / "caller.c", bench.scratch / "caller"
+    source.write_text(CALLER)
+    subprocess.run(["gcc", "-O2", "-g", "-o", program, source], check=True)
+    count = 200_000 if bench.quick else 10_000_000
+    for name, *key in (["number"], ["string", "customer/12345"]):
+        argv = ["--", program, count, *key]
+        with_values = [*record, "--values", name, *argv]
+        ours, plain = bench.times(with_values, [*record, *argv], before=clear)
+        cost = (ours - plain) / count * 1e9
+        what = f"`--values`, for each call with a {name} and a result"
+        beside = f"{count:,} calls: {format_time(ours)}; without: {format_time(plain)}"
+        bench.row(what, f"{cost:.0f} ns", beside, "", verdict(cost, 50, " ns"))
 
 
 def memory(bench, record, clear):

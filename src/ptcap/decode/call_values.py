@@ -20,6 +20,7 @@ from ptcap.reader.model import is_generated
 from ptcap.reader.session.values import ThreadValues, Values, thread_values, watched_in
 
 if TYPE_CHECKING:
+    from ptcap.decode.model import Function
     from ptcap.decode.pieces import Piece
     from ptcap.reader import Mapping, Session
 
@@ -35,12 +36,21 @@ class _Stretch(NamedTuple):
     returns: tuple[int, ...] = ()
 
 
+class _Entry(NamedTuple):
+    """A time that a function's first instruction ran."""
+
+    function: int
+    record: int | None  # among the function's
+    may_be_resumed: bool  # straight from the kernel
+
+
 class CallValues:
     """It is quickest when asked thread by thread, in order."""
 
     def __init__(self, session: Session) -> None:
         self.watched = watched_in(session)
         self._session = session
+        self._numbers = {(_name(w.file), w.offset): n for n, w in enumerate(self.watched)}
 
         @lru_cache(_REMEMBERED)
         def thread(tid: int) -> tuple[ThreadValues, list[_Stretch]]:
@@ -50,14 +60,40 @@ class CallValues:
         self._thread = thread
         self._entries = lru_cache(_REMEMBERED)(self._match)
 
-    def at(self, tid: int, instructions: int) -> Values | None:
-        """Those of the call that starts once its thread has run so many instructions, if known."""
-        if not self.watched:
+    def of(self, function: Function, tid: int, start: int, end: int) -> Values | None:
+        """Those of a call, which lies between these counts of its thread's instructions."""
+        place = _name(function.image.filename), function.offset
+        if function.kind != "native" or (number := self._numbers.get(place)) is None:
             return None
-        recorded, stretches = self._thread(tid)
-        index = bisect_right(stretches, instructions, key=lambda stretch: stretch.instructions)
-        entry = self._entries(tid, index - 1).get(instructions) if index else None
-        return recorded.values(*entry) if entry else None
+        entry = self._entry_at(tid, start)
+        if not entry or entry.function != number:
+            # A signal's handler has run first, and may have called the function too.
+            last = self._stretch_at(tid, end - 1)
+            resumed = [
+                other
+                for index in range(max(self._stretch_at(tid, start), 0), last + 1)
+                for before, other in self._entries(tid, index).items()
+                if start < before < end and other.function == number and other.may_be_resumed
+            ]
+            entry = resumed[0] if len(resumed) == 1 else None
+        return self._values(tid, entry)
+
+    def at(self, tid: int, instructions: int) -> Values | None:
+        """Those as a function's first instruction ran, after so many of its thread's."""
+        return self._values(tid, self._entry_at(tid, instructions)) if self.watched else None
+
+    def _values(self, tid: int, entry: _Entry | None) -> Values | None:
+        if not entry or entry.record is None:
+            return None
+        return self._thread(tid)[0].values(entry.function, entry.record)
+
+    def _entry_at(self, tid: int, instructions: int) -> _Entry | None:
+        index = self._stretch_at(tid, instructions)
+        return self._entries(tid, index).get(instructions) if index >= 0 else None
+
+    def _stretch_at(self, tid: int, instructions: int) -> int:
+        stretches = self._thread(tid)[1]
+        return bisect_right(stretches, instructions, key=lambda stretch: stretch.instructions) - 1
 
     @cached_property
     def _context(self) -> SessionContext:
@@ -75,8 +111,8 @@ class CallValues:
             ran += part.instructions
         return found
 
-    def _match(self, tid: int, number: int) -> dict[int, tuple[int, int]]:
-        """By the instructions before it, the function and the record of each entry."""
+    def _match(self, tid: int, number: int) -> dict[int, _Entry]:
+        """The entries of a stretch, by the instructions before them."""
         recorded, stretches = self._thread(tid)
         ran, piece, returns = stretches[number]
         slices: Iterable[Slice]
@@ -87,21 +123,25 @@ class CallValues:
             wanted = all_pieces(self._session, tid=tid, size=PIECE_SIZE)
             slices = (part for part, _ in lazily(self._context, native.MODE_BLOCKS, wanted))
             span = -1, 1 << 64
-        entered: list[list[int]] = [[] for _ in self.watched]
+        entered: list[list[tuple[int, bool]]] = [[] for _ in self.watched]
+        is_whole = bool(piece) or self._session.complete  # or losses of both could cancel out
         for part in (part for part in slices if part.tid == tid):
-            for function, before in self._entries_in(part):
-                entered[function].append(ran + before)
+            for function, before, may_be_resumed in self._entries_in(part):
+                entered[function].append((ran + before, may_be_resumed))
+            is_whole &= bool(piece) or not any(records.gaps_in(part.log))
             ran += part.instructions
-        matched: dict[int, tuple[int, int]] = {}
+        matched: dict[int, _Entry] = {}
         for function, (counts, keys) in enumerate(zip(entered, recorded.keys, strict=True)):
             first, end = bisect_right(keys, span[0]), bisect_left(keys, span[1] + 1)
-            if end - first == len(counts):
-                matched |= {count: (function, first + n) for n, count in enumerate(counts)}
+            is_known = is_whole and end - first == len(counts)
+            for record, (count, may_be_resumed) in enumerate(counts, first):
+                matched[count] = _Entry(function, record if is_known else None, may_be_resumed)
         return matched
 
-    def _entries_in(self, part: Slice) -> Iterator[tuple[int, int]]:
+    def _entries_in(self, part: Slice) -> Iterator[tuple[int, int, bool]]:
         """Each function that starts a block, with the slice's instructions before that."""
-        starts, functions = self._starts, {}
+        starts, functions, times = self._starts, {}, records.times_of(part.log)
+        shows_kernel = self._session.times == "inflated"  # by a new time
         for index in [n for n, at in enumerate(records.addresses_of(part.log)) if at in starts]:
             block = records.block_at(part.log, index)
             if not isinstance(block, records.BlockRecord):
@@ -113,7 +153,8 @@ class CallValues:
                 known = starts if is_patched or not mapping else self._starts_in(mapping)
                 functions[place] = known.get(block.address)
             if (function := functions[place]) is not None:
-                yield function, block.instructions
+                goes_on = shows_kernel and index > 0 and times[index - 1] == block.tsc
+                yield function, block.instructions, not goes_on
 
     @cached_property
     def _starts(self) -> dict[int, int]:

@@ -63,6 +63,7 @@ class Call:
     window: tuple[int, int]
     """Where it lies in a Perfetto export: that export's `start` and `end`, in nanoseconds."""
     arguments: tuple[object, ...] | None = None
+    """As `--values` recorded them. None, here and in `result`, is what is not known."""
     result: object = None
 
 

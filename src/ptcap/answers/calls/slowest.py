@@ -11,6 +11,7 @@ from ptcap.answers.calls.census import FACTS, MEASURES, Counted, ThreadCensus
 from ptcap.answers.calls.model import Call, CallBranch, CallDetail, Distribution, FunctionCalls
 from ptcap.answers.calls.trees import Paths, Tree, typical_of
 from ptcap.answers.timeline import LEAST_SOFTWARE_WAIT
+from ptcap.decode.call_values import CallValues
 from ptcap.decode.model import Function, has_hardware_time, has_waits
 from ptcap.errors import UsageError
 
@@ -142,6 +143,7 @@ class _Summary:
     def __init__(self, session: Session, counted: Counted) -> None:
         self.paths, self.numbers = Paths(counted), _Numbers(counted.threads)
         self._counted = counted
+        self._values = CallValues(session)
         self._is_known = True, has_waits(session), has_hardware_time(session)
         self._count = sum(thread.whole for thread in counted.threads)
         self._distributions = [self._distribution(measure) for measure in range(3)]
@@ -158,10 +160,10 @@ class _Summary:
             instructions,
             waited,
             time,
-            [self._listed(kept, sort) for kept in self._slowest(keep, sort)],
+            self._list(self._slowest(keep, sort), sort),
             sum(thread.cut for thread in counted.threads),
             sum(thread.cut_total[_INSTRUCTIONS] for thread in counted.threads),
-            [self._listed(kept, sort) for kept in cut[:keep]],
+            self._list(cut[:keep], sort),
             counted.gaps,
             counted.guesses,
         )
@@ -171,6 +173,7 @@ class _Summary:
         measure = MEASURES.index(sort) if sort else self._likeliest_measure(kept)
         is_excess = kept.cost[measure] > self._medians[measure]
         cause = self.paths.cause(tree, self._typical_tree(measure), measure) if is_excess else []
+        values = self._values.of(function, kept.thread.tid, start, end) if index >= 0 else None
         return Call(
             kept.number or None,
             function,
@@ -187,6 +190,8 @@ class _Summary:
             start_time or None,
             end_time or None,
             (rest[0], rest[1]),
+            tuple(values.arguments) if values else None,
+            values.result if values else None,
         )
 
     def branches(self, paths: Paths, tree: Tree) -> list[CallBranch]:
@@ -206,6 +211,12 @@ class _Summary:
             )
             pending += [(depth + 1, child) for child in children.get(path, ())]
         return branches
+
+    def _list(self, calls: list[_Kept], sort: str | None) -> list[Call]:
+        """Values are found quickest in the order of the trace."""
+        order = sorted(range(len(calls)), key=lambda n: (calls[n].thread.tid, calls[n].number))
+        made = {n: self._listed(calls[n], sort) for n in order}
+        return [made[n] for n in range(len(calls))]
 
     def _listed(self, kept: _Kept, sort: str | None) -> Call:
         function = self._counted.functions[FACTS.unpack_from(kept.packed)[1]]

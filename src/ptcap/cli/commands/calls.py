@@ -15,6 +15,7 @@ from ptcap import decode
 from ptcap.cli import _decoding, _show
 from ptcap.cli._decoding import duration
 from ptcap.cli._progress import progress
+from ptcap.cli._values import values_json, values_text
 from ptcap.decode.model import guess_note
 from ptcap.elf.short_names import shorten
 from ptcap.reader.session.directory import Session, load
@@ -166,6 +167,7 @@ def _histogram(spread: Distribution, measure: str) -> list[str]:
 def _call_lines(calls: list[Call]) -> list[str]:
     has_threads = len({call.tid for call in calls}) > 1
     has_waits, has_time = calls[0].waited is not None, calls[0].time is not None
+    has_values = any(call.arguments is not None for call in calls)
     rows = [
         (
             "NUMBER",
@@ -174,12 +176,14 @@ def _call_lines(calls: list[Call]) -> list[str]:
             "WAITED" * has_waits,
             "TIME" * has_time,
             "BECAUSE OF",
+            "VALUES" * has_values,
         )
     ]
     for call in calls:
         who = str(call.number or "-"), str(call.tid) * has_threads
-        rows.append((*who, f"{call.instructions:,}", *_times(call), _cause(call)))
-    return list(_decoding.table(rows, ">>>>><"))
+        values = values_text(call) * has_values
+        rows.append((*who, f"{call.instructions:,}", *_times(call), _cause(call), values))
+    return list(_decoding.table(rows, ">>>>><<"))
 
 
 def _times(entry: Call | CallBranch) -> tuple[str, str]:
@@ -254,7 +258,7 @@ def _distribution_json(spread: Distribution | None) -> dict[str, int] | None:
 def _call_json(call: Call) -> dict[str, object]:
     facts = {field.name: getattr(call, field.name) for field in dataclasses.fields(call)}
     del facts["function"], facts["index"]
-    return facts | {"cause": [function.name for function in call.cause]}
+    return facts | {"cause": [function.name for function in call.cause]} | values_json(call)
 
 
 def _branch_json(branch: CallBranch) -> dict[str, object]:

@@ -1,0 +1,43 @@
+"""A call's arguments and result, for people and as JSON. A recorded string is only ever text."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from ptcap.reader.session.values import CutString
+from ptcap.text import printable
+
+if TYPE_CHECKING:
+    from ptcap.decode import Call
+
+
+def values_text(call: Call) -> str:
+    """Like `("/etc/hosts", 0) -> 3`."""
+    if call.arguments is None:
+        return "(not known)"
+    arguments = f"({', '.join(map(_text, call.arguments))})"
+    return arguments if call.result is None else f"{arguments} -> {_text(call.result)}"
+
+
+def values_json(call: Call) -> dict[str, object]:
+    if call.arguments is None:
+        return {}
+    named = [*enumerate(call.arguments), ("result", call.result)]
+    return {
+        "arguments": [*map(_json, call.arguments)],
+        "result": _json(call.result),
+        "cut_strings": [name for name, value in named if isinstance(value, CutString)],
+    }
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        text = printable(value.replace("\\", "\\\\").replace('"', '\\"'))
+        return f'"{text}"' + "..." * isinstance(value, CutString)
+    return "?" if value is None else repr(value).lower()
+
+
+def _json(value: object) -> object:
+    """JSON has no infinity and no NaN."""
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,47 @@
+"""Values in `ptcap calls`."""
+
+import json
+
+import pytest
+
+from ptcap import decode
+from tests.capture.software.helpers import record
+from tests.capture.values.helpers import FUNCTIONS, in_any_order, printed, program
+from tests.support import ptcap_command
+
+
+def listed(session, name):
+    found = decode.function_calls(session, name, slowest=0)
+    return sorted([*found.calls, *found.cut_short_calls], key=lambda call: call.number)
+
+
+@pytest.mark.parametrize("case", ["threads", "tail_calls", "long_jumps", "contexts"])
+def test_each_call_has_what_the_program_prints(case):
+    session = record([program(), case], values=FUNCTIONS[case])
+    names = [spec.partition("(")[0] for spec in FUNCTIONS[case]]
+    rows = [[c.tid, name, c.arguments, c.result] for name in names for c in listed(session, name)]
+    assert in_any_order(rows) == in_any_order(printed(session))
+
+
+def test_a_signal_may_come_between_a_call_and_its_first_instruction():
+    session = record([program("-static"), "signals", "30"], values="square")
+    count, handled = map(int, session.stdout.split())
+    calls = listed(session, "square")
+    own = [call for call in calls if call.arguments != (-1,)]
+    assert (len(own), len(calls)) == (count, count + handled)
+    known = {n: (call.arguments, call.result) for n, call in enumerate(own) if call.arguments}
+    assert known == {n: ((n,), n * n) for n in known}
+    assert len(known) >= count - 2
+
+
+def test_strings_stay_text(tmp_path):
+    text, session = '\x1b[2J"\n\\\udcff', tmp_path / "out"
+    ptcap_command("run", "--values", "skip", "-o", session, "--", program(), "text", text)
+    shown = r'"\x1b[2J\"\n\\\xff"'
+    assert f"({shown}, 0) -> {shown}" in ptcap_command("calls", session, "skip").stdout
+    assert shown in ptcap_command("calls", session, "skip", "--number", 1).stdout
+    (call,) = json.loads(ptcap_command("calls", session, "skip", "--json").stdout)["calls"]
+    assert (call["arguments"], call["result"], call["cut_strings"]) == ([text, 0], text, [])
+    (call,) = json.loads(ptcap_command("calls", session, "main", "--json").stdout)["calls"]
+    assert (call["arguments"], call["result"]) == (None, None)
+    ptcap_command("verify", session)
