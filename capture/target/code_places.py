@@ -231,7 +231,10 @@ def _by_name(name: str, file: _File | None, scope: Scope) -> list[Place]:
     if "/" in name and "operator" not in name:
         raise UsageError(f"{name} is not an ELF file", remedy=_list_files(scope))
     known = [spelling for home in files for spelling in home.symbols.names()]
-    close = sorted({known for known in known if known.endswith(f"::{name}")}, key=len)[:3]
+    close = sorted(
+        {known for known in known if known.endswith(f"::{name}") or known.startswith(f"{name}.")},
+        key=len,
+    )[:3]
     close = close or difflib.get_close_matches(name, set(known), cutoff=0.7)
     where = file.name if file else "the program or the libraries that it has loaded at the start"
     raise UsageError(

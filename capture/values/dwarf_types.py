@@ -30,41 +30,35 @@ _DEEPEST = 32  # of types within types
 _NOT_ALWAYS_PASSED = ("__in_chrg", "__vtt_parm")  # by gcc's constructors and destructors
 
 
-class Types:
-    """Those of one file."""
-
-    def __init__(self, image: Image) -> None:
-        search = DebugSearch(image.path)
-        debug = search.line_file(image.elf)
-        self._units = debug and Units(debug, search)
-
-    def signature_at(self, address: int) -> Signature | None:
-        """None unless a function that is known to follow the ABI starts there."""
-        unit = self._units and self._units.by_address.at(address)[0]
-        if not (self._units and unit and (tree := self._units.tree(unit))):
-            return None
-        language = tree.number(_LANGUAGE)
-        found = [die for start, _, die in function_ranges(tree) if start == address]
-        if not found or language not in (*_C, *_CPP, _RUST):
-            return None
-        lineage = _lineage(Die.from_buffer_copy(found[0]))
-        if any(die.number(_CONVENTION) not in (None, _NORMAL) for die in lineage):
-            return None
-        # The concrete copy of an inline function may leave out parameters, or reorder them.
-        declared = _parameters(next((d for d in lineage if not d.has(_ORIGIN)), lineage[-1]))
-        result = _type_of(lineage[0])
-        if not (declared or result or lineage[-1].has(_PROTOTYPED) or _has_types(tree)):
-            return None  # built with -g1
-        is_rust = language == _RUST
-        parameters = [_parameter(die, is_rust) for die in declared]
-        if language in _C and not any(die.has(_PROTOTYPED) for die in lineage):
-            parameters = [Parameter.of("f64") if p and p.type == "f32" else p for p in parameters]
-        if not result or (name := _scalar(result)) or result.tag == _BASE:
-            return Signature(parameters, name if result else None)
-        if not is_rust and (result.number(_BYTE_SIZE) or 0) > _IN_REGISTERS:
-            return Signature(parameters, None, returns_in_memory=True)
-        is_known = not is_rust and _leaves(result, 0, 0) is not None
-        return Signature(parameters if is_known else [None] * len(parameters), None)
+def signature_at(image: Image, address: int) -> Signature | None:
+    """None unless a function that is known to follow the ABI starts there."""
+    search = DebugSearch(image.path)
+    units = Units(debug, search) if (debug := search.line_file(image.elf)) else None
+    unit = units and units.by_address.at(address)[0]
+    if not (units and unit and (tree := units.tree(unit))):
+        return None
+    language = tree.number(_LANGUAGE)
+    found = [die for start, _, die in function_ranges(tree) if start == address]
+    if not found or language not in (*_C, *_CPP, _RUST):
+        return None
+    lineage = _lineage(Die.from_buffer_copy(found[0]))
+    if any(die.number(_CONVENTION) not in (None, _NORMAL) for die in lineage):
+        return None
+    # The concrete copy of an inline function may leave out parameters, or reorder them.
+    declared = _parameters(next((d for d in lineage if not d.has(_ORIGIN)), lineage[-1]))
+    result = _type_of(lineage[0])
+    if not (declared or result or lineage[-1].has(_PROTOTYPED) or _has_types(tree)):
+        return None  # built with -g1
+    is_rust = language == _RUST
+    parameters = [_parameter(die, is_rust) for die in declared]
+    if language in _C and not any(die.has(_PROTOTYPED) for die in lineage):
+        parameters = [Parameter.of("f64") if p and p.type == "f32" else p for p in parameters]
+    if not result or (name := _scalar(result)) or result.tag == _BASE:
+        return Signature(parameters, name if result else None)
+    if not is_rust and (result.number(_BYTE_SIZE) or 0) > _IN_REGISTERS:
+        return Signature(parameters, None, returns_in_memory=True)
+    is_known = not is_rust and _leaves(result, 0, 0) is not None
+    return Signature(parameters if is_known else [None] * len(parameters), None)
 
 
 def _lineage(die: Die) -> list[Die]:

@@ -12,6 +12,7 @@ from ptcap.capture.target.code_places import Place, Scope, resolve_functions
 from ptcap.capture.target.libraries import Image
 from ptcap.capture.values import recipes, spec
 from ptcap.capture.values.recipes import Signature
+from ptcap.elf import demangle
 from ptcap.errors import UsageError
 from ptcap.reader.session import layout
 from ptcap.reader.session.values import RESULT, Watched
@@ -38,20 +39,18 @@ class Hook(NamedTuple):
     place: Place
     signature: Signature
     image: Image
+    is_given: bool = False  # whether the user gave its types
 
 
 def plan(specs: Sequence[str], scope: Scope) -> list[Hook]:
     """Raises UsageError for a function that is not there, or whose types are not known."""
     hooks: dict[tuple[str, int], Hook] = {}
-    for text in specs:
-        name, given = spec.parse(text)
-        for place, image in _functions(name, scope, has_types=bool(given)):
-            hook = Hook(name, place, given or _signature(name, place, image), image)
-            signature = hook.signature
-            if hooks.setdefault((place.path, place.offset), hook).signature != signature:
-                raise UsageError(
-                    f"--values names {name} twice, with different types", remedy="give it once"
-                )
+    for hook in (hook for text in specs for hook in _hooks(text.strip(), scope)):
+        first = hooks.setdefault((hook.place.path, hook.place.offset), hook)
+        if first.signature != hook.signature:
+            raise UsageError(
+                f"--values names {hook.name} twice, with different types", remedy="give it once"
+            )
     if len(hooks) > RESULT:
         raise UsageError(
             f"--values names {len(hooks)} functions, and can record at most {RESULT}",
@@ -74,30 +73,53 @@ def describe(hooks: Sequence[Hook], directory: Path) -> None:
     (directory / layout.WATCHED).write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
 
 
-def _functions(name: str, scope: Scope, *, has_types: bool) -> list[tuple[Place, Image]]:
-    """A compiler's copy of a function may take other arguments, so it has to be asked for."""
+def _hooks(text: str, scope: Scope) -> list[Hook]:
+    name = spec.name_in(text)
     found = resolve_functions(name, scope)
-    wants_clone = has_types and _CLONE.search(name)
-    kept = [(at, image) for at, image, symbol in found if wants_clone or not _CLONE.search(symbol)]
-    if not kept:
-        raise UsageError(
-            f"the compiler has made {found[0][2]} of that function, perhaps with other arguments",
-            remedy=f"mark it noipa, or give the copy's own types: '{found[0][2]}(long) -> long'",
-        )
-    return kept
+    is_cpp = any(symbol.startswith("_Z") for _, _, symbol in found)
+    if name != text and is_cpp:  # its parameters may be those of its own name
+        whole, _, _ = text.partition("->")
+        named = [one for one in found if _tight(demangle(one[2])) == _tight(whole)]
+        declared = [_from_dwarf(place, image) for place, image, _ in named if whole == text]
+        if declared and all(declared):
+            pairs = zip(named, filter(None, declared), strict=True)
+            return [Hook(name, place, types, image) for (place, image, _), types in pairs]
+        found = named or found
+        if len({demangle(symbol) for _, _, symbol in found}) > 1:
+            raise UsageError(
+                f"{name} has several overloads, which cannot all have those types",
+                remedy=f"give one by its mangled name, such as {found[0][2]}",
+            )
+    if given := spec.parse(text)[1]:
+        return [Hook(name, place, given, image, is_given=True) for place, image, _ in found]
+    return [
+        Hook(name, at, _signature(name, at, image, symbol), image) for at, image, symbol in found
+    ]
 
 
-def _signature(name: str, place: Place, image: Image) -> Signature:
-    path = image.path
+def _tight(text: str) -> str:
+    return "".join(text.split())
+
+
+def _signature(name: str, place: Place, image: Image, symbol: str) -> Signature:
+    file = Path(image.path).name
     standard = dict(map(spec.parse, _STANDARD.split(";"))).get(name.partition("@")[0])
-    is_libc = Path(path).name.startswith(("libc.", "libc-", "ld-musl", "libpthread"))
-    if standard and is_libc:
+    if standard and file.startswith(("libc.", "libc-", "ld-musl", "libpthread")):
         return standard
-    from ptcap.capture.values.dwarf_types import Types
-
-    if found := Types(image).signature_at(image.elf.address_of(place.offset) or 0):
+    if _CLONE.search(symbol):
+        raise UsageError(
+            f"the compiler made {symbol}, which may not take the arguments of its source",
+            remedy=f"mark the function noipa, or give the copy's types: '{symbol}(long) -> long'",
+        )
+    if found := _from_dwarf(place, image):
         return found
     raise UsageError(
-        f"{Path(path).name} has no DWARF that tells how {name} takes its arguments",
+        f"{file} has no DWARF that tells how {name} takes its arguments",
         remedy=f"build it with -g, or give the types, like '{name}(str, int) -> long'",
     )
+
+
+def _from_dwarf(place: Place, image: Image) -> Signature | None:
+    from ptcap.capture.values.dwarf_types import signature_at
+
+    return signature_at(image, image.elf.address_of(place.offset) or 0)

@@ -37,15 +37,23 @@ _TYPED = re.compile(r"(.+?)\s*\(([^()]*)\)\s*(?:->(.*))?", re.DOTALL)
 _EXAMPLE = "write it like malloc, or like 'open(str, int) -> int'"
 
 
-def parse(spec: str) -> tuple[str, Signature | None]:
-    """The function, as for --trigger, and its types if they are given."""
+def name_in(spec: str) -> str:
+    """The function, as for --trigger."""
     spec = spec.strip()
     if not (typed := _TYPED.fullmatch(spec)) or spec.endswith("operator()"):
         plain = re.sub(r"operator(\(\)|->)", "", spec)
         if not spec or "->" in plain or plain.count("(") != plain.count(")") or spec[0] == "(":
             raise UsageError(f"cannot make sense of {spec!r} in --values", remedy=_EXAMPLE)
-        return spec, None
-    name, arguments, result = typed[1], typed[2].strip(), (typed[3] or "void").strip()
+        return spec
+    return typed[1]
+
+
+def parse(spec: str) -> tuple[str, Signature | None]:
+    """The function, and its types if they are given."""
+    spec, name = spec.strip(), name_in(spec)
+    if name == spec or not (typed := _TYPED.fullmatch(spec)):
+        return name, None
+    arguments, result = typed[2].strip(), "void" if typed[3] is None else typed[3].strip()
     names = [] if arguments in ("", "void") else arguments.split(",")
     if len(names) > MOST_ARGUMENTS:
         raise UsageError(

@@ -24,7 +24,7 @@ from ptcap.capture.host.perf_event import (
 from ptcap.capture.target import procfs, ptrace
 from ptcap.capture.target.code_places import Place, Scope
 from ptcap.capture.target.process import Target
-from ptcap.capture.values import plan, recipes, spec
+from ptcap.capture.values import plan, recipes
 from ptcap.capture.values.plan import Hook
 from ptcap.errors import UnavailableError, UsageError
 from ptcap.reader.perfdata.event_attr import EventAttr, Flag
@@ -64,15 +64,15 @@ class ValuePlan(NamedTuple):
     @classmethod
     def of(cls, specs: Sequence[str], target: Target) -> ValuePlan:
         """Raises UsageError for what breakpoints cannot do."""
-        for name, given in map(spec.parse, specs):
-            if given and _within_registers(given) != given:
+        scope = Scope.of(target)
+        found = plan.plan(specs, scope)
+        for name, _, signature, _, is_given in found:
+            if is_given and _within_registers(signature) != signature:
                 raise UsageError(
                     f"a breakpoint sees only the integer registers of {name}: no string, no "
                     "floating point, and six arguments at most",
                     remedy=f"give ptr for a string, or {_IN_SOFTWARE}",
                 )
-        scope = Scope.of(target)
-        found = plan.plan(specs, scope)
         hooks = [hook._replace(signature=_within_registers(hook.signature)) for hook in found]
         for hook in hooks:
             if not any(file.image.path == hook.place.path for file in scope.files):

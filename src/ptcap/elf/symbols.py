@@ -123,7 +123,8 @@ class SymbolTable:
                 continue
             plain = demangle(symbol.name.partition("@")[0], self.language)
             whole = plain.endswith(")") and "(." in plain  # a part that the compiler split off
-            for spelling in {plain, plain if whole else without_parameters(plain)} - {""}:
+            short = plain if whole else without_parameters(plain)
+            for spelling in {plain, short, short.removesuffix("[abi:cxx11]")} - {""}:
                 spellings.setdefault(spelling, []).append(symbol)
         return spellings
 

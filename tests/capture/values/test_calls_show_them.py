@@ -1,9 +1,11 @@
 """Values in `ptcap calls`."""
 
+import ctypes
 import json
 
 import pytest
 
+import ptcap
 from ptcap import decode
 from tests.capture.software.helpers import record
 from tests.capture.values.helpers import FUNCTIONS, in_any_order, printed, program
@@ -45,3 +47,18 @@ def test_strings_stay_text(tmp_path):
     (call,) = json.loads(ptcap_command("calls", session, "main", "--json").stdout)["calls"]
     assert (call["arguments"], call["result"]) == (None, None)
     ptcap_command("verify", session)
+
+
+def test_in_children_and_after_an_exec():
+    binary = program()
+    script = f"{binary} text first; exec {binary} text second"
+    session = record(["sh", "-c", script], values=f"skip@{binary}")
+    assert [call.result for call in listed(session, "skip")] == ["first", "second"]
+
+
+def test_in_a_region():
+    libc = ctypes.CDLL(None)
+    with ptcap.trace(backend="software", values="atol(str) -> long") as region:
+        libc.atol(b"42")
+    (call,) = listed(region.session, "atol")
+    assert (call.arguments, call.result) == (("42",), 42)

@@ -89,3 +89,15 @@ def test_records_without_offsets_are_matched_by_their_count(monkeypatch, is_comp
     expected = [row if is_complete else row[:2] for row in printed(session)]
     rows = recorded(session, program("-static"), ["fibonacci"])
     assert in_any_order(rows) == in_any_order(expected)
+
+
+def test_a_region(rig):
+    rig.python("""
+        import ctypes, time
+        libc = ctypes.CDLL(None)
+        with ptcap.trace(backend=BACKEND, cpu=CPU, output=OUT, values="labs(long) -> long"):
+            libc.labs(ctypes.c_long(-5))
+            time.sleep(0.05)
+        libc.labs(ctypes.c_long(-6))
+    """)
+    assert [row[1:] for row in sampled(ptcap.load(rig.output))] == [["labs", [-5], 5]]

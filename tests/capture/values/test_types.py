@@ -12,7 +12,7 @@ from tests.support import tool
 
 CPP = """
 #include <string>
-#define KEPT __attribute__((noinline, used))
+#define KEPT __attribute__((noipa))
 struct Owner { long held; ~Owner() { asm(""); } };
 struct Plain { float x, y; };
 struct Table {
@@ -20,7 +20,7 @@ struct Table {
     long base = 1;
 };
 KEPT std::string name_of(int n) { return std::to_string(n); }
-KEPT Owner make(long n) { return {n}; }
+KEPT Owner make(long n) { asm(""); return {n}; }
 KEPT int take(int before, Owner, int after) { asm(""); return before + after; }
 KEPT double scale(Plain p, double by) { return p.x * by; }
 KEPT long twice(long n) { return 2 * n; }
@@ -86,6 +86,8 @@ def test_a_clone_is_not_given_the_types_of_its_function(tmp_path):
     subprocess.run([tool("gcc"), "-O3", "-g", "-o", program, source], check=True)
     with pytest.raises(UsageError, match=r"f\.constprop"):
         record([program], values="f(int, int)")
+    with pytest.raises(UsageError, match="the compiler made"):
+        record([program], values="f.constprop.0")
 
 
 def test_cpp(tmp_path):
@@ -106,3 +108,9 @@ def test_cpp(tmp_path):
     assert values("scale") == ((None, 4.0), 6.0)
     assert values("twice(long)") == ((3,), 6)
     assert values("twice(double)") == ((0.25,), 0.5)
+
+    session = record([program], values=["twice(double)", "scale(Plain, double)"])
+    assert (values("twice(long)"), values("twice(double)")) == ((None, None), ((0.25,), 0.5))
+    assert values("scale") == ((None, 4.0), 6.0)
+    with pytest.raises(UsageError, match="overloads"):
+        record([program], values="twice(int)")
