@@ -7,6 +7,7 @@ import pytest
 
 import ptcap
 from ptcap import decode
+from ptcap.reader.session.values import Pointer
 from tests.capture.software.helpers import record
 from tests.capture.values.helpers import FUNCTIONS, in_any_order, printed, program
 from tests.support import ptcap_command
@@ -62,3 +63,11 @@ def test_in_a_region():
         libc.atol(b"42")
     (call,) = listed(region.session, "atol")
     assert (call.arguments, call.result) == (("42",), 42)
+
+
+def test_a_string_that_another_thread_unmaps():
+    for _ in range(2):  # once it is all translated, no stop makes the thread ask again
+        session = record([program("-static"), "unmapped"], values="skip")
+        assert (session.returncode, session.problems) == (0, [])
+        *readable, (address,) = (call.arguments[:1] for call in listed(session, "skip"))
+        assert (readable, type(address)) == ([("",)] * 3, Pointer)

@@ -205,6 +205,35 @@ static void bad_pointers(void)
         exit(1);
 }
 
+static volatile int stage;
+
+static void *unmap(void *page)
+{
+    while (stage != 1)
+        usleep(1000);
+    munmap(page, 4096);
+    stage = 2;
+    return NULL;
+}
+
+/* This thread makes no system call between the two calls, so it has no cause to doubt the page. */
+static void unmapped_by_another(void)
+{
+    char *page = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    pthread_t other;
+
+    signal(SIGSEGV, on_fault);
+    pthread_create(&other, NULL, unmap, page);
+    for (int round = 0; round < 4; round++) { /* the first ones get the code translated */
+        skip(page, 0);
+        if (round == 2)
+            stage = 1;
+        while (stage == 1)
+            __builtin_ia32_pause();
+    }
+    pthread_join(other, NULL);
+}
+
 static ucontext_t first, second;
 
 KEPT long yields(long n, ucontext_t *from, ucontext_t *to)
@@ -250,6 +279,7 @@ int main(int argc, char **argv)
     CASE("long_jumps", long_jumps());
     CASE("signals", signals());
     CASE("bad_pointers", bad_pointers());
+    CASE("unmapped", unmapped_by_another());
     CASE("contexts", contexts());
     CASE("numbers", many(false));
     CASE("strings", many(true));
