@@ -45,6 +45,7 @@ class Supervision:
         self._backend_name, self._backend_reason = backend_name, backend_reason
         self.has_failed = False  # so that this process is not fit for another recording
         self._waits_for_all = request.options.wait_all
+        self._ring_offsets = backend_name == "perf"
         self._files = OpenFiles()
         self._problems: list[Problem] = []
         self._options = request.options
@@ -84,7 +85,13 @@ class Supervision:
                 return Plan(backend.describe(job))
             if request.verbose:
                 self._channel.send(Plan(backend.describe(job)))
-            lock = unfinished.claim(staging.path, self._backend_name, target.argv, target.pid)
+            lock = unfinished.claim(
+                staging.path,
+                self._backend_name,
+                target.argv,
+                target.pid,
+                ring_offsets=self._ring_offsets,
+            )
             cleanup.callback(os.close, lock)
             store = image_store(staging) if image_store else None
             mappings, limit = self._note_mappings(), self._size_limit()
@@ -275,7 +282,7 @@ class Supervision:
             timed_out=self._timed_out,
             signalled_tid=target.signalled.get(-(target.returncode or 0)),
             problems=[*self._problems, *found.problems],
-            ring_offsets=self._backend_name == "perf",
+            ring_offsets=self._ring_offsets,
             lean=self._options.lean,
             streams=found.streams,
             no_trace=no_trace,

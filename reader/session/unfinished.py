@@ -31,18 +31,15 @@ class Note(NamedTuple):
     pid: int
     hostname: str
     kernel_release: str
-
-    @property
-    def ring_offsets(self) -> bool:
-        return self.backend == "perf"
+    ring_offsets: bool  # as for `Origin`
 
 
-def claim(folder: Path, backend: str, argv: list[str], pid: int) -> int:
+def claim(folder: Path, backend: str, argv: list[str], pid: int, *, ring_offsets: bool) -> int:
     """Mark a folder as a recording under way, until the returned descriptor is closed."""
     lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     with contextlib.suppress(OSError):  # where nothing can be locked, nothing is cleared
         fcntl.flock(lock, fcntl.LOCK_EX)
-        note = Note(backend, argv, pid, os.uname().nodename, os.uname().release)
+        note = Note(backend, argv, pid, os.uname().nodename, os.uname().release, ring_offsets)
         (folder / NOTE).write_text(json.dumps(note._asdict()))
     return lock
 

@@ -7,9 +7,18 @@
 
 static volatile long sum;
 
-APART static void digit(void) { sum += 1; }
-APART static void letter(void) { sum += 2; }
-APART static void other(void) { sum += 3; }
+APART static void digit(void)
+{
+    sum += 1;
+}
+APART static void letter(void)
+{
+    sum += 2;
+}
+APART static void other(void)
+{
+    sum += 3;
+}
 
 APART static void check(char character)
 {

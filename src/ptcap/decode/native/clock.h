@@ -38,7 +38,7 @@ typedef struct {
     uint32_t crystal, crystal_mask; /* its last known bits, and which of them are known */
     Cycles cycles;
     Calibration calibration;
-    bool in_psb; /* any other TSC may follow a sleep, in which no cycles were counted */
+    bool in_psb;     /* any other TSC may follow a sleep, in which no cycles were counted */
     bool was_in_psb; /* the last TSC */
 } Clock;
 
