@@ -34,7 +34,7 @@ def run(bench):
 
 
 def _growth(bench, name, small, large):
-    longer, shorter = bench.times(large, small, warm_up=False, runs=min(bench.runs, 3))
+    longer, shorter = bench.times(large, small, warm_up=False, runs=1)
     beside, ratio = f"the small trace: {format_time(shorter)}", longer / shorter
     what = f"{name}, 10 times the trace"
     bench.row(what, format_time(longer), beside, f"{ratio:.2f}", verdict(ratio, 10))

@@ -13,6 +13,7 @@ from ptcap import decode
 from ptcap.answers.calls.naming import Wanted, bare_name, lasting_name
 from ptcap.decode import Function, Image
 from tests.decode.programs import record
+from tests.export.decoded import sessions
 from tests.judges.trace_processor import query
 from tests.support import build, new_python, ptcap_command, tool
 
@@ -114,6 +115,14 @@ def test_no_wait_is_lost_at_a_synchronisation_point():
     )
     found = decode.function_calls(session, "write")
     assert (found.count, found.waited.min > 0) == (3000, True)
+
+
+def test_hardware_time_is_the_reports():
+    session = sessions.per_cpu().session
+    found = decode.function_calls(session, "work", sort="time", slowest=0)
+    entry = reported(session, found.function)
+    assert (found.count, found.time.total) == (entry.calls, entry.inclusive_time)
+    assert found.calls[0].time == found.time.max > 0
 
 
 def test_one_threads_calls():
