@@ -23,3 +23,9 @@ def scan_batch(
 
 def read_extents(descriptor: int, extents: bytes, skip: int, into: memoryview, /) -> int:
     """Read the extents joined, less their first `skip` bytes. Return how many bytes were read."""
+
+def index_values(records: bytes | memoryview, function: int, /) -> bytes:
+    """The key and the offset of each of a function's records, as 64 bits each."""
+
+def find_result(records: bytes | memoryview, call: int, /) -> int:
+    """The offset of the result of the call whose record is at that offset, or else -1."""

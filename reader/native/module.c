@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "batch.h"
+#include "values.h"
 
 static PyObject *skip_records(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -173,9 +174,14 @@ static PyObject *reserve(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef methods[] = {
-    {"skip_records", skip_records, METH_VARARGS, NULL}, {"scan_batch", scan, METH_VARARGS, NULL},
-    {"read_extents", read_extents, METH_VARARGS, NULL}, {"map_file", map_file, METH_VARARGS, NULL},
-    {"reserve", reserve, METH_VARARGS, NULL},           {NULL, NULL, 0, NULL},
+    {"index_values", index_values, METH_VARARGS, NULL},
+    {"find_result", find_result, METH_VARARGS, NULL},
+    {"skip_records", skip_records, METH_VARARGS, NULL},
+    {"scan_batch", scan, METH_VARARGS, NULL},
+    {"read_extents", read_extents, METH_VARARGS, NULL},
+    {"map_file", map_file, METH_VARARGS, NULL},
+    {"reserve", reserve, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import struct
-from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ptcap.reader._native import find_result, index_values
 from ptcap.reader.files import open_regular, view_of
 from ptcap.reader.session import layout
 
@@ -26,7 +26,7 @@ LONGEST_STRING = 255
 KEY = struct.Struct("<Q")
 HEAD = struct.Struct("<QBHBI")  # the key, flags, the size without the key, the id, and rsp
 
-_KIND, _SAME_FRAME = 0xC0, 1
+_KIND = 0xC0
 _STRING = struct.Struct("<HH")
 _WHOLE, _LONGER, _UNREADABLE = range(3)
 
@@ -80,47 +80,29 @@ class Values(NamedTuple):
 
 
 class ThreadValues:
-    """One thread's records. Each result is paired with the calls that waited in its frame."""
+    """One thread's records."""
 
     def __init__(self, records: bytes | memoryview, watched: Sequence[Watched]) -> None:
-        self.keys = [array("Q") for _ in watched]  # of each function's entries, in order
-        self._entries = [array("Q") for _ in watched]
-        self._results = [array("q") for _ in watched]
         self._records, self._watched = records, watched
-        waiting: dict[int, list[tuple[int, int]]] = {}  # by the stack pointer
-        at, end = 0, len(records)
-        while at + HEAD.size <= end:
-            key, flags, size, number, frame = HEAD.unpack_from(records, at)
-            if size < HEAD.size - KEY.size or at + KEY.size + size > end:
-                break
-            if number >= RESULT:
-                for function, index in waiting.pop(frame, ()):
-                    self._results[function][index] = at
-            elif number < len(watched):
-                if not flags & _SAME_FRAME:
-                    waiting.pop(frame, None)
-                if watched[number].result:
-                    waiting.setdefault(frame, []).append((number, len(self.keys[number])))
-                self.keys[number].append(key)
-                self._entries[number].append(at)
-                self._results[number].append(-1)
-            at += KEY.size + size
+        pairs = [memoryview(index_values(records, n)).cast("Q") for n in range(len(self._watched))]
+        self.keys = [own[::2] for own in pairs]  # of each function's entries, in order
+        self._entries = [own[1::2] for own in pairs]
 
     def values(self, function: int, index: int) -> Values | None:
         """Of one of a function's entries. None if its record is damaged."""
-        watched, result_at = self._watched[function], self._results[function][index]
+        watched, at = self._watched[function], self._entries[function][index]
         try:
-            body, arguments = self._body(self._entries[function][index]), []
+            body, arguments = self._body(at), []
             for name in watched.arguments:
                 value, body = _take(name, body) if name else (None, body)
                 arguments.append(value)
-            return Values(arguments, self._result(watched.result, result_at))
+            return Values(arguments, self._result(watched.result, at))
         except (struct.error, KeyError):
             return None
 
-    def _result(self, name: str | None, at: int) -> Value:
+    def _result(self, name: str | None, call: int) -> Value:
         """The record has rax, perhaps with its string, and then xmm0 if any result needs that."""
-        if not name or at < 0:
+        if not name or (at := find_result(self._records, call)) < 0:
             return None
         has_string = HEAD.unpack_from(self._records, at)[3] == STRING_RESULT
         body = self._body(at)
@@ -136,7 +118,7 @@ class ThreadValues:
 def watched_in(session: Session) -> list[Watched]:
     """By their ids. Raises SessionError if the list is damaged."""
     path = _intact(session, layout.WATCHED)
-    return layout.rows(Watched, layout.read_json(path), path) if path else []
+    return layout.rows(Watched, layout.read_json(path), path)[:RESULT] if path else []
 
 
 def thread_values(session: Session, tid: int, watched: Sequence[Watched]) -> ThreadValues:

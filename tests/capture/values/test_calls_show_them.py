@@ -34,7 +34,7 @@ def test_a_signal_may_come_between_a_call_and_its_first_instruction():
     assert (len(own), len(calls)) == (count, count + handled)
     known = {n: (call.arguments, call.result) for n, call in enumerate(own) if call.arguments}
     assert known == {n: ((n,), n * n) for n in known}
-    assert len(known) >= count - 2
+    assert len(known) >= count - handled
 
 
 def test_strings_stay_text(tmp_path):

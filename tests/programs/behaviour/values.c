@@ -160,6 +160,8 @@ static volatile long handled;
 static void on_alarm(int number)
 {
     handled += square(-1);
+    if (handled >= rounds)
+        signal(SIGALRM, SIG_IGN);
 }
 
 static void signals(void)
@@ -169,7 +171,7 @@ static void signals(void)
 
     signal(SIGALRM, on_alarm);
     setitimer(ITIMER_REAL, &often, NULL);
-    for (; handled < rounds && i < 50000; i++)
+    for (; i < 3000; i++)
         square(i);
     setitimer(ITIMER_REAL, &never, NULL);
     printf("%ld %ld\n", i, handled);
