@@ -19,3 +19,11 @@ def test_a_target_takes_its_seeds(name, monkeypatch):
     monkeypatch.setattr(target, "is_chosen", lambda data, one_in: True, raising=False)
     for seed in seeds:
         target.run(seed)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/fixtures/fuzzed/*")), ids=lambda path: path.name
+)
+def test_an_input_that_once_found_a_fault(path):
+    target = importlib.import_module(f"scripts.fuzzers.{path.name.partition('-')[0]}")
+    assert target.run(path.read_bytes()) is None  # the target asserts what must hold

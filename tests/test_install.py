@@ -25,8 +25,9 @@ def sources():
 
 def build_wheel(tmp_path):
     """By way of the source distribution, as `python -m build` does it."""
-    unwanted = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "ptcap-*")
+    unwanted = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "ptcap-*")
     copy = shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=unwanted)
+    shutil.rmtree(copy / "build", ignore_errors=True)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", copy], check=True)
     return next(copy.glob("dist/*.whl"))
 

@@ -10,6 +10,7 @@ from tests.decode.programs import counted
 from tests.support import ROOT, ptcap_command
 
 MANUAL = (ROOT / "docs/decoding.md").read_text()
+ANSWERS = (ROOT / "docs/answers.md").read_text()
 
 
 def test_the_library_example():
@@ -38,9 +39,10 @@ def test_the_commands(tmp_path):
 
 
 def test_every_public_function_is_described():
-    assert [name for name in decode.__all__ if name.islower() and f"| `{name}(" not in MANUAL] == []
+    functions = filter(str.islower, decode.__all__)
+    assert [name for name in functions if f"`{name}(" not in MANUAL + ANSWERS] == []
 
 
 def test_every_public_type_is_described():
     types = [name for name in decode.__all__ if not name.islower()]
-    assert [name for name in types if not re.search(rf"`{name}`|{name}\(", MANUAL)] == []
+    assert [name for name in types if not re.search(rf"`{name}`|{name}\(", MANUAL + ANSWERS)] == []

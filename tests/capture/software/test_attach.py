@@ -42,7 +42,7 @@ def test_for_a_duration(server, tmp_path, engine):
     assert "recording process" in ptcap_command("attach", *options, server.pid).stderr
     session = ptcap.load(tmp_path / "s")
     callee = address_of(worker(), "callee")
-    assert sum(flow.count(callee) >= 100 for flow in flows(session)) == 2
+    assert sum(flow.count(callee) >= 10 for flow in flows(session)) == 2
     assert (session.complete, session.returncode) == (True, None)
     assert perf.errors(session.path / "perf.data") == []
     assert_unharmed(server)

@@ -61,7 +61,7 @@ class Stack:
     def __init__(self, lands_at, has_pointers):
         self.frames, self.parked, self.events = [], [], []
         self.instructions = self.expected = 0
-        self.is_lost = self.has_switched = False
+        self.is_lost = self.is_suspended = self.has_switched = False
         self.pointer, self.untold = None, []
         self.lands_at, self.has_pointers = lands_at, has_pointers
 
@@ -158,7 +158,7 @@ class Stack:
         return True
 
     def resume(self, to):
-        was_lost, self.is_lost = self.is_lost, False
+        was_lost, self.is_lost, self.is_suspended = self.is_lost, False, False
         if self.frames and self.call.kind == "restorer" and to.address != self.expected:
             self.expected = self.pop_call().return_address
         if not self.frames:
@@ -225,11 +225,12 @@ class Stack:
         elif to.kind == native.RECORD_RESUME:
             self.resume(to)
         elif to.kind == native.RECORD_SUSPEND:
-            self.expected, self.is_lost = to.address, False
+            self.expected, self.is_lost, self.is_suspended = to.address, False, True
         elif to.kind == native.RECORD_EXIT:
             self.expected = self.pop_call().return_address
         elif to.kind == native.RECORD_GAP:
-            self.is_lost = True
+            self.expected = self.expected if self.is_suspended else 0
+            self.is_lost, self.is_suspended = True, False
         else:
             self.branch(to)
         self.pointer = None

@@ -91,7 +91,8 @@ def test_the_two_copies_share_their_blocks_where_they_can(tmp_path):
 def test_the_flight_recorder_keeps_only_the_code_that_its_trace_reaches():
     session = record([behaviour("shared_code.c"), "many_rewrites", "5000"], last="8K")
     versions = (session.path / "images" / "generated.bin").stat().st_size // 4096
-    calls = [flow for flow in flows(session)[0] if flow % 4096 == 0 and flow >> 40 == 0x7F]
+    page = next(mapping.addr for mapping in session.mappings if mapping.filename == "//anon")
+    calls = flows(session)[0].count(page)
     assert (session.stdout, session.problems) == (b"ok\n", [])
-    assert 100 < len(calls) <= versions < len(calls) + 200
+    assert 50 < calls <= versions < 600  # 8 KiB reach about 300, and are cut at a PSB
     assert [gap.kind for gap in decode.profile(session).gaps] == ["window"]

@@ -158,6 +158,8 @@ bool stack_follow(Stack *stack, const Record *record)
         stack->expected = pop_from(stack, call_of(top(stack))).return_address;
         break;
     case RECORD_GAP:
+        if (stack->state == THREAD_RUNNING)
+            stack->expected = 0; /* or an old one would count, which a summary may have left out */
         stack->state = THREAD_LOST;
         break;
     }
