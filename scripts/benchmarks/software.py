@@ -1,7 +1,8 @@
 """The software backend, as whole commands.
 
-`valgrind --tool=none` and qemu-user record nothing, and qemu-user runs a program's children
-natively, so it is left out where those do the work.
+`valgrind --tool=none` and qemu-user record nothing. qemu-user runs a program's children natively,
+so it is left out where those do the work. valgrind is slow, so it runs once, and is left out where
+it would take minutes.
 """
 
 import shutil
@@ -64,7 +65,7 @@ class Work(NamedTuple):
     peer: str = "native"  # that the targets are set against
     at_most: float | None = None
     empty_at_most: float | None = None
-    has_children: bool = False
+    children: int = 0
 
 
 def prepare(bench):
@@ -83,13 +84,13 @@ def prepare(bench):
         Work("`ls -l /usr/lib`", ["ls", "-l", "/usr/lib"], (), "qemu-user", 2.5),
         Work("`python3 -c pass`", [PYTHON, "-c", "pass"], (), "qemu-user", 1),
         Work("`node -e 1`", ["node", "-e", "1"], (), "qemu-user", 1),
-        Work("`sh`, with 200 `/bin/true`", ["sh", "-c", script], (), "native", 8, 12, True),
-        Work("`gcc -O2 -c`, 12 lines", compile_one, at_most=15, has_children=True),
+        Work("`sh`, with 200 `/bin/true`", ["sh", "-c", script], (), "native", 8, 12, 200),
+        Work("`gcc -O2 -c`, 12 lines", compile_one, at_most=15, children=2),
         Work(
             "`make -j2`, 9 such files, `--cpu all`",
             ["make", "-sBj2", "-C", scratch],
             ("--cpu=all",),
-            has_children=True,
+            children=30,
         ),
         Work("`gzip` of 5 MB, `--lean`", ["gzip", "-c", scratch / "text"], lean, at_most=2.5),
         Work(
@@ -121,15 +122,16 @@ def run(bench):
             continue
         argv = [program, *work.argv[1:]]
         peers = {"native": []}
-        if shutil.which("qemu-x86_64") and not work.has_children:
+        if shutil.which("qemu-x86_64") and not work.children:
             peers["qemu-user"] = ["qemu-x86_64"]
-        if shutil.which("valgrind"):
-            peers["valgrind"] = ["valgrind", "--tool=none", "--trace-children=yes"]
         ours = [*record, *work.options, "--", *argv]
         cold = ["env", f"PTCAP_CACHE={empty}", *ours]
         others = ([*peer, *argv] for peer in peers.values())
         warm, unprepared, *theirs = bench.times(ours, cold, *others, before=clear)
         times = dict(zip(peers, theirs, strict=True))
+        if shutil.which("valgrind") and work.children < 10:
+            valgrind = ["valgrind", "--tool=none", "--trace-children=yes", *argv]
+            (times["valgrind"],) = bench.times(valgrind, runs=1, warm_up=False)
         report(bench, work, warm, unprepared, times)
     values(bench, record, clear)
     memory(bench, record, clear)
