@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import chain
 
 import pytest
 
@@ -35,6 +36,15 @@ def test_completion_in_bash(line, wanted):
     """
     env = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
     assert subprocess.check_output(["bash", "-c", script], env=env, text=True).split() == wanted
+
+
+def test_help_lists_each_command_once_under_what_it_is_for():
+    text = ptcap_command("--help").stdout.partition("Options:")[2]
+    groups = [part.splitlines() for part in text.split("\n\n")[1:]]
+    listed = {lines[0]: [line.split()[0] for line in lines[1:]] for lines in groups}
+    assert {"run", "attach", "extract"} <= set(listed["Get a trace:"])
+    modules = (ROOT / "src" / "ptcap" / "cli" / "commands").glob("[a-z]*.py")
+    assert sorted(chain(*listed.values())) == sorted(m.stem.replace("_", "-") for m in modules)
 
 
 def test_help_imports_no_command():

@@ -20,22 +20,33 @@ if TYPE_CHECKING:
 
 # Each is the `command` of the module of its name. They are described here, so that listing
 # them imports none.
-COMMANDS = {
-    "run": "Record a command into a session",
-    "attach": "Record a running process, and leave it running",
-    "extract": "Make a session from any perf.data",
-    "doctor": "What this machine can record, why not, and the fix",
-    "info": "What is in a session",
-    "maps": "The mappings of a session",
-    "debug-files": "Which images lack names or lines; add their debug files",
-    "verify": "Whether a session is whole",
-    "report": "What ran, and how often",
-    "calls": "Every call of one function, and why the slowest were slow",
-    "diff": "What changed between two builds, or where two runs part",
-    "history": "The last things that ran",
-    "packets": "The PT packets",
-    "export": "Write a session in another tool's format",
+_GROUPS = {
+    "Get a trace": {
+        "run": "Record a command into a session",
+        "attach": "Record a running process, and leave it running",
+        "extract": "Make a session from any perf.data",
+        "doctor": "What this machine can record, why not, and the fix",
+    },
+    "See where the work went": {
+        "report": "What ran, and how often",
+        "calls": "Every call of one function, and why the slowest were slow",
+        "diff": "What changed between two builds, or where two runs part",
+    },
+    "Find and explain crashes": {
+        "history": "The last things that ran",
+    },
+    "Look after a session": {
+        "info": "What is in a session",
+        "verify": "Whether a session is whole",
+        "debug-files": "Which images lack names or lines; add their debug files",
+    },
+    "Take the trace further": {
+        "export": "Write a session in another tool's format",
+        "packets": "The PT packets",
+        "maps": "The mappings of a session",
+    },
 }
+COMMANDS = {name: text for group in _GROUPS.values() for name, text in group.items()}
 
 
 class _Commands(click.Group):
@@ -50,8 +61,10 @@ class _Commands(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+        width = max(map(len, COMMANDS))
+        for title, group in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), text) for name, text in group.items()])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         from click.shell_completion import CompletionItem
