@@ -15,6 +15,7 @@ from ptcap.errors import FormatError
 from ptcap.reader.files import checksum_of, open_regular
 from ptcap.reader.model import KERNEL_PID
 from ptcap.reader.session import layout
+from ptcap.reader.session.identity import identity_of
 
 if TYPE_CHECKING:
     from ptcap.elf.inlined_calls import InlinedCall, InlinedCalls
@@ -120,8 +121,8 @@ def image_of(session: Session, mapping: Mapping) -> tuple[Image, bool]:
         open_elf(path)
     except FormatError:
         return Image(mapping.filename, mapping.build_id), False
-    size, crc32 = session.checksums.of(_name_of(session, path)) or checksum_of(path)
-    return Image(mapping.filename, mapping.build_id, f"{mapping.build_id}-{size}-{crc32}"), True
+    checksum = session.checksums.of(_name_of(session, path)) or checksum_of(path)
+    return Image(mapping.filename, mapping.build_id, identity_of(mapping.build_id, checksum)), True
 
 
 def open_elf(path: Path) -> Elf:
