@@ -23,6 +23,7 @@ _NAMES = {
     "IdIndex ItraceStart Lost LostSamples Mmap Mmap2 Record Switch TimeConv Unparsed",
     "reader.session.directory": "Session Stream load",
     "reader.session.address_spaces": "MappingChange",
+    "reader.session.crashes": "Crash",
     "reader.session.tasks": "ContextSwitch TaskEvent Thread",
 }
 
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from ptcap.reader.perfdata.records import Unparsed as Unparsed
     from ptcap.reader.problems import Problem as Problem
     from ptcap.reader.session.address_spaces import MappingChange as MappingChange
+    from ptcap.reader.session.crashes import Crash as Crash
     from ptcap.reader.session.directory import Session as Session
     from ptcap.reader.session.directory import Stream as Stream
     from ptcap.reader.session.directory import load as load

@@ -46,7 +46,9 @@ def assemble(
     files[layout.MAPS] = _write_rows(directory / layout.MAPS, mappings)
     files[layout.TASKS] = _write_rows(directory / layout.TASKS, recording.task_events)
     files[layout.SIDEBAND] = recording.sideband.file.checksum
-    for path in [*others, *_side_files(directory, origin)]:
+    crashes = origin.crashes if origin else ()
+    cores = [directory / crash.core for crash in crashes if crash.core]
+    for path in [*others, *_side_files(directory, origin), *cores]:
         files[str(path.relative_to(directory))] = checksum_of(path)
 
     problems = [*(origin.problems if origin else ()), *recording.problems, *images.problems()]
@@ -65,6 +67,8 @@ def assemble(
         "backend_reason": origin and origin.backend_reason,
         "engine": origin and origin.engine,
         "target": origin and {field: getattr(origin, field) for field in Target._fields},
+        "crash": crashes[0]._asdict() if crashes else None,
+        "other_crashes": [crash._asdict() for crash in crashes[1:]],
         "complete": not any(problem.is_loss for problem in problems),
         "problems": [problem.to_json() for problem in problems],
         "cpu": recording.cpu._asdict() if recording.cpu else None,

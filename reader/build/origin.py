@@ -13,6 +13,7 @@ from ptcap.reader.problems import Problem
 
 if TYPE_CHECKING:
     from ptcap.reader.build.streams import Streams
+    from ptcap.reader.session.crashes import CrashEntry
 
 
 class FoundMapping(NamedTuple):
@@ -52,6 +53,8 @@ class Origin(NamedTuple):
     timed_out: bool = False
     signalled_tid: int | None = None
     problems: abc.Sequence[Problem] = ()
+    crashes: abc.Sequence[CrashEntry] = ()
+    """The main one first. Their cores are in the session already."""
     lean: bool = False
     """Whether perf.data is to go, once the session has been made from it."""
     streams: Streams | None = None

@@ -17,6 +17,7 @@ from ptcap.reader.session.layout import Row
 if TYPE_CHECKING:
     from ptcap.reader.perfdata.file import PerfData
     from ptcap.reader.session.address_spaces import AddressSpaces, MappingChange
+    from ptcap.reader.session.crashes import Crash
     from ptcap.reader.session.tasks import ContextSwitch, TaskEvent, Thread
     from ptcap.reader.session.verify import Checksums
 
@@ -30,6 +31,13 @@ class _Directory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Directory, (self.path,)
+
+    def file(self, name: str) -> Path | None:
+        try:
+            path = layout.inside(self.path, layout.check_name(name, self.path))
+        except SessionError:
+            return None
+        return path if os.path.isfile(path) else None
 
 
 def _delete(path: Path, owner: int) -> None:
@@ -181,6 +189,19 @@ class Session:
             return "none"
         return "measured" if self.is_hardware else "inflated"
 
+    @property
+    def crash(self) -> Crash | None:
+        """The target's crash, or else the first among the other processes."""
+        return next(iter(self.crashes), None)
+
+    @cached_property
+    def crashes(self) -> list[Crash]:
+        """`crash`, and then those of other processes in order of time."""
+        from ptcap.reader.session.crashes import Crash, entries_in
+
+        entries = entries_in(self._manifest, self.target, self.path / layout.MANIFEST)
+        return [Crash(entry, self._directory.file) for entry in entries]
+
     def to_json(self) -> dict[str, object]:
         """What session.json says, without the checksums."""
         return {
@@ -196,11 +217,7 @@ class Session:
 
     def file(self, name: str) -> Path | None:
         """The path of `name`, if that is a regular file inside the session."""
-        try:
-            path = layout.inside(self.path, layout.check_name(name, self.path))
-        except SessionError:
-            return None
-        return path if os.path.isfile(path) else None
+        return self._directory.file(name)
 
     def add_debug_files(self, sources: dict[str, Path]) -> None:
         """Copy in files by name. This is for `decode.save_debug_files`, and may change."""

@@ -23,6 +23,7 @@ PERF_DATA = "perf.data"
 IMAGES = "images"
 DEBUG = "debug"
 TRACE = "trace"
+CORES = "cores"
 POINTERS = ".sp"  # the suffix of a stream's stack pointers
 VALUES = ".values"  # and of a thread's arguments and results
 WATCHED = "values.json"
@@ -37,7 +38,7 @@ RESTORE = "copy the session again, or record again"
 Row = TypeVar("Row", bound=tuple[Any, ...])
 # Every other number is a u64.
 _LIMITS = dict.fromkeys(("prot", "flags", "pmu_type"), range(1 << 32)) | dict.fromkeys(
-    ("pid", "tid", "ppid", "ptid", "cpu", "returncode"), range(-(1 << 31), 1 << 31)
+    ("pid", "tid", "ppid", "ptid", "cpu", "returncode", "code"), range(-(1 << 31), 1 << 31)
 )
 _NOT_BYTES = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # surrogates that os.fsdecode never gives
 
