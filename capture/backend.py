@@ -12,6 +12,7 @@ from ptcap.capture.target.process import Target
 from ptcap.errors import PtcapError
 from ptcap.reader.build.origin import SavedCode
 from ptcap.reader.build.streams import Streams
+from ptcap.reader.model import ProcessNote
 from ptcap.reader.problems import Problem
 
 
@@ -39,6 +40,7 @@ class Findings(NamedTuple):
     kcore: Path | None = None
     kallsyms: Path | None = None
     streams: Streams | None = None
+    process_notes: Sequence[ProcessNote] = ()
 
 
 class Recording(Protocol):

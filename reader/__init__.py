@@ -24,6 +24,7 @@ _NAMES = {
     "reader.session.directory": "Session Stream load",
     "reader.session.address_spaces": "MappingChange",
     "reader.session.crashes": "Crash",
+    "reader.session.processes": "Process",
     "reader.session.tasks": "ContextSwitch TaskEvent Thread",
 }
 
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
     from ptcap.reader.session.directory import Session as Session
     from ptcap.reader.session.directory import Stream as Stream
     from ptcap.reader.session.directory import load as load
+    from ptcap.reader.session.processes import Process as Process
     from ptcap.reader.session.tasks import ContextSwitch as ContextSwitch
     from ptcap.reader.session.tasks import TaskEvent as TaskEvent
     from ptcap.reader.session.tasks import Thread as Thread

@@ -82,6 +82,16 @@ class Target(NamedTuple):
     signalled_tid: int | None = None  # the thread that took the fatal signal, if that was seen
 
 
+class ProcessNote(NamedTuple):
+    """What perf's records do not say: the arguments of an `exec`, or the status of an `exit`."""
+
+    kind: str
+    time: int
+    pid: int
+    argv: list[str] | None = None
+    returncode: int | None = None
+
+
 class Cpu(NamedTuple):
     """The processor that recorded, which decides the errata to allow for."""
 

@@ -15,6 +15,7 @@ from ptcap.capture.hardware.rings import MapError
 from ptcap.capture.hardware.trace_writer import TraceWriter
 from ptcap.capture.hardware.watch.event_copies import EventCopies, SwapGuard
 from ptcap.capture.hardware.watch.generated_code import GeneratedCode, needs_copying
+from ptcap.capture.hardware.watch.process_facts import ProcessFacts
 from ptcap.capture.hardware.watch.process_watcher import (
     Ended,
     Execed,
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from ptcap.capture.hardware.watch.value_samples import ValueSamples
 
 _LONGEST_WAIT = 0.1  # seconds: nothing wakes us when a process that we attached to exits
+_EXEC_WAIT = 0.001  # nor when an exec is over
 
 
 class HardwareRecording:
@@ -46,6 +48,7 @@ class HardwareRecording:
         self._facts = shortfalls.Facts()
         self._considered: set[int] = set()  # for a stop at their exit
         self._processes: set[int] = set()
+        self._process_facts = ProcessFacts()
         self._finished = False
         target = job.target
         self._is_inherited = target.mode != "region" and not plan.options.per_thread
@@ -98,7 +101,8 @@ class HardwareRecording:
         if self._values:
             self._values.service()
         self._take_news()
-        return min(_LONGEST_WAIT, self._generated.service())
+        longest = _EXEC_WAIT if self._process_facts.is_waiting else _LONGEST_WAIT
+        return min(longest, self._generated.service())
 
     def snapshot(self) -> None:
         self._writer.snapshot()
@@ -127,6 +131,7 @@ class HardwareRecording:
         lacks = chain(lacks, self._values.problems if self._values else ())
         return kernel._replace(
             problems=[*writer.problems, *self._generated.problems, *kernel.problems, *lacks],
+            process_notes=self._process_facts.notes,
             saved_code=self._generated.saved_code,
             no_trace=shortfalls.explain_no_trace(job, plan, writer.failure),
         )
@@ -137,6 +142,7 @@ class HardwareRecording:
         self._finished = True
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._watcher.close)
+            cleanup.callback(self._process_facts.close)
             cleanup.callback(self._guard.close)
             cleanup.callback(self._stops.release)
             try:
@@ -233,6 +239,7 @@ class HardwareRecording:
 
     def _take_news(self) -> None:
         batch = self._watcher.news()
+        self._process_facts.follow(batch)
         if self._copies:
             self._follow_copies(self._copies, batch)
         for news in batch:

@@ -194,7 +194,9 @@ class SoftwareRecording:
             message = f"the trace could not be written ({cause}), so the recording ended early"
             problems.append(Problem("unfinished", message, remedy=remedy))
         found = Findings(problems, self._output.saved_code, no_trace, options.engine or "translate")
-        return found._replace(streams=self._output.lean_streams)
+        return found._replace(
+            process_notes=self._output.processes.notes, streams=self._output.lean_streams
+        )
 
 
 def _settings(options: Options) -> tuple[bool, bool]:

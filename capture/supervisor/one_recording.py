@@ -282,6 +282,7 @@ class Supervision:
             timed_out=self._timed_out,
             signalled_tid=target.signalled.get(-(target.returncode or 0)),
             problems=[*self._problems, *found.problems],
+            process_notes=found.process_notes,
             ring_offsets=self._ring_offsets,
             lean=self._options.lean,
             streams=found.streams,

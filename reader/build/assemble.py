@@ -45,6 +45,8 @@ def assemble(
     files = {stream.name: stream.file.checksum for stream in recording.streams} | images.checksums
     files[layout.MAPS] = _write_rows(directory / layout.MAPS, mappings)
     files[layout.TASKS] = _write_rows(directory / layout.TASKS, recording.task_events)
+    if origin and origin.process_notes:
+        files[layout.PROCESSES] = _write_rows(directory / layout.PROCESSES, origin.process_notes)
     files[layout.SIDEBAND] = recording.sideband.file.checksum
     crashes = origin.crashes if origin else ()
     cores = [directory / crash.core for crash in crashes if crash.core]

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.errors import PtcapError
-from ptcap.reader.model import Mapping
+from ptcap.reader.model import Mapping, ProcessNote
 from ptcap.reader.problems import Problem
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Origin(NamedTuple):
     problems: abc.Sequence[Problem] = ()
     crashes: abc.Sequence[CrashEntry] = ()
     """The main one first. Their cores are in the session already."""
+    process_notes: abc.Sequence[ProcessNote] = ()
     lean: bool = False
     """Whether perf.data is to go, once the session has been made from it."""
     streams: Streams | None = None

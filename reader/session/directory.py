@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ptcap.reader.perfdata.file import PerfData
     from ptcap.reader.session.address_spaces import AddressSpaces, MappingChange
     from ptcap.reader.session.crashes import Crash
+    from ptcap.reader.session.processes import Process
     from ptcap.reader.session.tasks import ContextSwitch, TaskEvent, Thread
     from ptcap.reader.session.verify import Checksums
 
@@ -269,6 +270,19 @@ class Session:
 
         others = [(s.pid, s.tid) for s in self.streams if s.pid and s.tid]
         return threads_of(self.task_events, others + [(m.pid, m.tid) for m in self.mappings])
+
+    @cached_property
+    def processes(self) -> list[Process]:
+        """The tree of processes, each before its children. A pid that was reused has several."""
+        from ptcap.reader.model import ProcessNote
+        from ptcap.reader.session.processes import processes_of
+
+        source = self.file(layout.PROCESSES)
+        notes = layout.rows(ProcessNote, layout.read_json(source), source) if source else []
+        others = [(s.pid, s.tid) for s in self.streams if s.pid and s.tid]
+        if self.target and self.target.pid:
+            others.append((self.target.pid, self.target.pid))
+        return processes_of(self.task_events, notes, self.target, others)
 
     @cached_property
     def switches(self) -> dict[int, list[ContextSwitch]]:

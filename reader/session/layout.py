@@ -18,6 +18,7 @@ FORMAT = 1
 MANIFEST = "session.json"
 MAPS = "maps.json"
 TASKS = "tasks.json"
+PROCESSES = "processes.json"
 SIDEBAND = "sideband.data"
 PERF_DATA = "perf.data"
 IMAGES = "images"

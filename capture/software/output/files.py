@@ -17,6 +17,7 @@ from ptcap.capture.software.output.streams import Streams
 from ptcap.capture.software.output.trace_stores import InPerfData, InStreams, TraceStore
 from ptcap.capture.software.output.worker import Worker
 from ptcap.capture.target import procfs
+from ptcap.capture.target.process_notes import ProcessNotes
 from ptcap.reader.build import streams
 from ptcap.reader.build.origin import SavedCode
 from ptcap.reader.perfdata import writer
@@ -32,6 +33,7 @@ class Output:
 
     def __init__(self, job: Job, *, timed: bool, compress_returns: bool, filters: str) -> None:
         self.perf_maps = PerfMaps()
+        self.processes = ProcessNotes()
         self.code_replaced = False  # whether an address has held two versions of code
         self.last_birth = 0  # of any code
         self._job = job
@@ -106,6 +108,12 @@ class Output:
 
     def exited(self, pid: int, tid: int) -> None:
         self._write(writer.exit(self._now(pid, tid), pid))
+
+    def executed(self, pid: int) -> None:
+        self.processes.executed(self.clock.nanoseconds(read_tsc()), pid)
+
+    def reaped(self, pid: int, status: int) -> None:
+        self.processes.exited(self.clock.nanoseconds(read_tsc()), pid, status)
 
     def ended(self, tid: int) -> None:
         """The thread's log is complete, and has been flushed."""

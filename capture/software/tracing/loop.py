@@ -338,6 +338,8 @@ class PtraceLoop:
         self.hold.parked.pop(tid, None)
         if thread := self.threads.get(tid):
             self._tasks.remove(thread, exited=True)
+            if not self._tasks.is_running(thread.pid):
+                self._output.reaped(thread.pid, status)
         else:
             self._new_tasks.unknown(tid, status)
         if target.mode == "run":

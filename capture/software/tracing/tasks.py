@@ -72,6 +72,7 @@ class Tasks:
     def executed(self, old: Thread) -> Thread:
         """The thread has replaced its process, whose id it now has."""
         pid, self._output.code_replaced = old.pid, True
+        self._output.executed(pid)
         self._counts[pid] += 1  # or the process would seem to exit
         if old.tid == pid:
             self._translator.leave(old)

@@ -7,17 +7,23 @@ from pathlib import Path
 
 import click
 
-from ptcap.cli import _show
+from ptcap.cli import _process_tree, _show
 from ptcap.reader.model import PtConfig, Target
 from ptcap.reader.session.directory import load
 
 
 @click.command("info")
 @_show.session_argument
-@click.option("-a", "--all", "everything", is_flag=True, help="List every stream and problem.")
+@click.option(
+    "-a",
+    "--all",
+    "everything",
+    is_flag=True,
+    help="List everything, in full.",
+)
 @_show.json_option
 def command(path: Path, everything: bool, as_json: bool) -> None:
-    """Show what is in a session, and what is missing from it.
+    """Show what is in a session, its processes, and what is missing from it.
 
     \b
     Examples:
@@ -26,7 +32,8 @@ def command(path: Path, everything: bool, as_json: bool) -> None:
     """
     session = load(path)
     if as_json:
-        _show.echo_json(_show.session_json(session))
+        processes = [process.to_json() for process in session.processes]
+        _show.echo_json(_show.session_json(session) | {"processes": processes})
         return
     lines = [_show.field("session", _show.quoted(session.path))]
     if session.target:
@@ -36,6 +43,7 @@ def command(path: Path, everything: bool, as_json: bool) -> None:
         lines.append(_show.field("processor", f"{cpu.vendor}, {model}"))
     lines.append(_show.field("settings", _settings_text(session.config)))
     _show.echo_lines(lines + _show.summary_lines(session, everything=everything))
+    _show.echo_lines(_process_tree.lines(session, everything=everything))
 
 
 def _target_text(target: Target) -> str:
