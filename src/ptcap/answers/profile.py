@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import add
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode import _native as native
@@ -183,7 +184,41 @@ def profile(
     `python`, CPython's own code counts as the Python function that it runs. Without
     `tree` there are no call paths, which on a large program saves much time and memory.
     """
-    tree = tree or python
+    return _count(session, tid, executor, progress, inline, python, tree or python, None)
+
+
+class Tree(NamedTuple):
+    """A tally's nodes, and the functions that they name."""
+
+    nodes: bytes
+    names: dict[int, Function]
+
+
+def tree_of(whole: Profile) -> Tree:
+    return Tree(whole._tree(), whole._names)
+
+
+def profile_by_thread(
+    session: Session, tid: int | None, executor: Executor | None, progress: Progress | None
+) -> tuple[Profile, list[Tree]]:
+    """The totals, with inlined calls, and a tree for each of their `threads`."""
+    trees: dict[int, bytes] = {}
+    whole = _count(session, tid, executor, progress, True, False, True, trees)
+    return whole, [Tree(trees[thread.tid], whole._names) for thread in whole.threads]
+
+
+def _count(
+    session: Session,
+    tid: int | None,
+    executor: Executor | None,
+    progress: Progress | None,
+    inline: bool,
+    python: bool,
+    tree: bool,
+    apart: dict[int, bytes] | None,
+) -> Profile:
+    """With `apart`, each thread's tree goes there, and the profile has none."""
+    own: dict[int, native.Tally] = {}
     context, tally, gaps = SessionContext(session, inline=inline), native.Tally(tree), Gaps()
     stacks: dict[int, ThreadStack] = {}
     wanted = all_pieces(session, tid=tid)
@@ -198,7 +233,8 @@ def profile(
     for part in eagerly(context, mode, wanted, _summarize, absorb, executor, progress):
         if tid in (None, part.tid):
             if part.tid not in stacks:
-                stacks[part.tid] = ThreadStack(context, part, tally)
+                own[part.tid] = tally if apart is None else native.Tally(tree)
+                stacks[part.tid] = ThreadStack(context, part, own[part.tid])
             context.add_gaps(part, stacks[part.tid].instructions, gaps)
             stacks[part.tid].follow(part)
     if tid is not None and not stacks:
@@ -212,7 +248,7 @@ def profile(
         if stack.instructions
     ]
     clock = session.clock if has_hardware_time(session) else None
-    totals, nodes = tally.take()
+    totals, nodes = tally.take() if apart is None else (_take_apart(own, apart), b"")
     names = {f: context.function(f) for f, *_ in _TOTAL.iter_unpack(totals) if f}
     guesses = sum(stack.engine.guesses for stack in stacks.values())
     if python:
@@ -222,6 +258,16 @@ def profile(
     is_counted = tid is None and not (session.config.filter or session.config.kernel)
     counted = system_calls if is_counted else None
     return Profile(nodes, names, threads, gaps, clock, totals, guesses, counted)
+
+
+def _take_apart(tallies: dict[int, native.Tally], trees: dict[int, bytes]) -> bytes:
+    """The sum of their totals."""
+    sums: dict[int, list[int]] = {}
+    for tid, tally in tallies.items():
+        totals, trees[tid] = tally.take()
+        for function, *figures in _TOTAL.iter_unpack(totals):
+            sums[function] = [*map(add, sums[function], figures)] if function in sums else figures
+    return b"".join(_TOTAL.pack(f, *figures) for f, figures in (sums or {0: [0] * 5}).items())
 
 
 def _summarize(follower: Follower) -> tuple[dict[int, Function], int]:
