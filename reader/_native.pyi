@@ -27,5 +27,8 @@ def read_extents(descriptor: int, extents: bytes, skip: int, into: memoryview, /
 def index_values(records: bytes | memoryview, function: int, /) -> bytes:
     """The key and the offset of each of a function's records, as 64 bits each."""
 
-def find_result(records: bytes | memoryview, call: int, /) -> int:
-    """The offset of the result of the call whose record is at that offset, or else -1."""
+def find_result(records: bytes | memoryview, start: int, frame: int, /) -> int:
+    """The offset of the result that a frame awaits at `start`: -1 if none comes, -2 if not yet."""
+
+def unpack_values(block: bytes, plain_size: int, base: int, least: int, /) -> bytes:
+    """A block's records, as far as it is sound."""

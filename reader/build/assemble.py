@@ -95,7 +95,7 @@ def assemble(
 
 def _side_files(directory: Path, origin: Origin | None) -> list[Path]:
     """The files that the backend wrote. Trace that a full disk cut no longer fits them."""
-    patterns = [f"{layout.TRACE}/*{suffix}" for suffix in (layout.POINTERS, layout.VALUES)]
+    patterns = [f"{layout.TRACE}/*{suffix}" for suffix in layout.BESIDE]
     found = (path for pattern in (*patterns, layout.WATCHED) for path in directory.glob(pattern))
     paths = sorted(found) if origin else []
     while paths and origin and any(problem.kind == "disk-full" for problem in origin.problems):

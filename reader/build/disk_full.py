@@ -108,7 +108,7 @@ def _shorten(stream: StreamWriter, size: int) -> None:
     skipped = 0 if is_full else stream.file.size - size
     stream.file.keep(skipped, size)
     if skipped:  # they go by offsets, which have moved
-        for suffix in (layout.POINTERS, layout.VALUES):
+        for suffix in layout.BESIDE:
             stream.file.path.with_suffix(suffix).unlink(missing_ok=True)
     segments = []
     for segment in stream.segments:

@@ -174,6 +174,7 @@ static PyObject *reserve(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef methods[] = {
+    {"unpack_values", unpack_values, METH_VARARGS, NULL},
     {"index_values", index_values, METH_VARARGS, NULL},
     {"find_result", find_result, METH_VARARGS, NULL},
     {"skip_records", skip_records, METH_VARARGS, NULL},

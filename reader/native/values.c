@@ -1,10 +1,13 @@
 #include "values.h"
+#include "packed_values.h"
 
 #include <stdbool.h>
 #include <stdint.h>
 
 #define FIRST_RESULT 254
 #define SAME_FRAME 1
+
+enum { NO_RESULT = -1, NOT_YET = -2 };
 
 struct __attribute__((packed)) head {
     uint64_t key;
@@ -60,29 +63,96 @@ PyObject *index_values(PyObject *Py_UNUSED(module), PyObject *args)
     return pairs;
 }
 
-static Py_ssize_t result_of(const Py_buffer *records, size_t next)
+static Py_ssize_t result_of(const Py_buffer *records, size_t next, uint32_t frame)
 {
-    struct head call, head;
+    struct head head;
 
-    if (!take(records, &next, &call))
-        return -1;
     for (size_t at = next; take(records, &next, &head); at = next) {
-        if (head.frame == call.frame && head.id >= FIRST_RESULT)
+        if (head.frame == frame && head.id >= FIRST_RESULT)
             return at;
-        if (head.frame == call.frame && !(head.flags & SAME_FRAME))
-            break;
+        if (head.frame == frame && !(head.flags & SAME_FRAME))
+            return NO_RESULT;
     }
-    return -1;
+    return NOT_YET;
 }
 
 PyObject *find_result(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Py_buffer records;
     Py_ssize_t at;
+    unsigned frame;
 
-    if (!PyArg_ParseTuple(args, "y*n", &records, &at))
+    if (!PyArg_ParseTuple(args, "y*nI", &records, &at, &frame))
         return NULL;
-    at = result_of(&records, at);
+    at = result_of(&records, at, frame);
     PyBuffer_Release(&records);
     return PyLong_FromSsize_t(at);
+}
+
+struct packed {
+    const uint8_t *at, *end;
+    unsigned sizes; /* the halves of a byte that are yet to be used, below a stop bit */
+    bool is_damaged;
+};
+
+static uint64_t take_short(struct packed *in)
+{
+    uint64_t word = 0;
+
+    if (in->sizes <= 1 && in->at < in->end)
+        in->sizes = 0x100 | *in->at++;
+    size_t size = in->sizes & 15;
+
+    if ((in->is_damaged |= in->sizes <= 1 || size > 8 || size > (size_t)(in->end - in->at)))
+        return 0;
+    in->sizes >>= 4;
+    for (size_t index = 0; index < size; index++)
+        word |= (uint64_t)*in->at++ << 8 * index;
+    return word;
+}
+
+/* Returns the size of the records that count. What is damaged ends them. */
+static size_t unpack(struct packed in, uint64_t key, int64_t least, uint8_t *out, size_t room)
+{
+    struct models models = {0};
+    size_t used = 0;
+
+    while (in.at < in.end) {
+        uint64_t *model = models.words[*in.at++ % MODELS];
+
+        in.sizes = 0;
+        key += take_short(&in);
+        size_t size = (model[0] ^= take_short(&in)) >> 8 & 0xffff;
+
+        if (size < 8 || sizeof key + size > room - used)
+            break;
+        memcpy(out + used, &key, sizeof key);
+        for (size_t at = 0; at < size; at += 8) {
+            uint64_t word = model[at / 8 % MODEL_WORDS] ^= at ? take_short(&in) : 0;
+            memcpy(out + used + sizeof key + at, &word, Py_MIN(size - at, 8));
+        }
+        if (in.is_damaged)
+            break;
+        used += (int64_t)key >= least ? sizeof key + size : 0;
+    }
+    return used;
+}
+
+PyObject *unpack_values(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer block;
+    unsigned plain_size;
+    long long base, least;
+
+    if (!PyArg_ParseTuple(args, "y*ILL", &block, &plain_size, &base, &least))
+        return NULL;
+    struct packed in = {block.buf, (const uint8_t *)block.buf + block.len, 0, false};
+    size_t room = Py_MIN(plain_size, 16 * (size_t)block.len); /* a byte gives two words at most */
+    PyObject *records = PyBytes_FromStringAndSize(NULL, room);
+
+    if (records)
+        _PyBytes_Resize(&records,
+                        unpack(in, base, least, (uint8_t *)PyBytes_AS_STRING(records), room));
+    PyBuffer_Release(&block);
+    return records;
 }

@@ -5,3 +5,4 @@
 
 PyObject *index_values(PyObject *module, PyObject *args);
 PyObject *find_result(PyObject *module, PyObject *args);
+PyObject *unpack_values(PyObject *module, PyObject *args);

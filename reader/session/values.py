@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from ptcap.reader._native import find_result, index_values
+from ptcap.reader._native import find_result, index_values, unpack_values
 from ptcap.reader.files import open_regular, view_of
 from ptcap.reader.session import layout
 
@@ -25,7 +28,11 @@ RESULT, STRING_RESULT = 254, 255  # the ids of results. Lower ones are those of 
 LONGEST_STRING = 255
 KEY = struct.Struct("<Q")
 HEAD = struct.Struct("<QBHBI")  # the key, flags, the size without the key, the id, and rsp
+BLOCK = struct.Struct("<IIqqq")
+LAST_KEY = 1 << 64
 
+_REMEMBERED = 4  # blocks
+_NOT_YET = -2
 _KIND = 0xC0
 _STRING = struct.Struct("<HH")
 _WHOLE, _LONGER, _UNREADABLE = range(3)
@@ -79,40 +86,107 @@ class Values(NamedTuple):
     result: Value
 
 
+class Place(NamedTuple):
+    """Where a record lies."""
+
+    block: int
+    offset: int
+
+
+class Block(NamedTuple):
+    """struct block_head, of native/packed_values.h, after the offset of what follows it."""
+
+    at: int
+    size: int
+    plain_size: int
+    base: int
+    least: int
+    most: int
+
+
+def blocks_in(file: BinaryIO) -> Iterator[Block]:
+    """The file stands at the start of each one's records as it is given."""
+    while len(head := file.read(BLOCK.size)) == BLOCK.size:
+        yield (block := Block(file.tell(), *BLOCK.unpack(head)))
+        file.seek(block.at + block.size)
+
+
 class ThreadValues:
-    """One thread's records."""
+    """One thread's records. A packed file is read a block at a time, and a plain one is one."""
 
-    def __init__(self, records: bytes | memoryview, watched: Sequence[Watched]) -> None:
-        self._records, self._watched = records, watched
-        pairs = [memoryview(index_values(records, n)).cast("Q") for n in range(len(self._watched))]
-        self.keys = [own[::2] for own in pairs]  # of each function's entries, in order
-        self._entries = [own[1::2] for own in pairs]
+    def __init__(self, path: Path | None, watched: Sequence[Watched]) -> None:
+        self._path, self._watched = path, watched
+        self._blocks = [_PLAIN] if path else []
+        if path and path.suffix == layout.PACKED_VALUES:
+            with _opened(path) as file:
+                self._blocks = [*blocks_in(file)]
+        self.blocks = len(self._blocks)
+        self.records = lru_cache(_REMEMBERED)(self._records)
+        self._pairs = lru_cache(_REMEMBERED * len(watched))(self._keys_and_offsets)
 
-    def values(self, function: int, index: int) -> Values | None:
+    def calls(self, function: int, after: int = -1, until: int = LAST_KEY) -> list[Place]:
+        """A function's entries whose keys are in that range, in order."""
+        places: list[Place] = []
+        for block in range(bisect_right(self._blocks, after, key=lambda b: b.most), self.blocks):
+            if self._blocks[block].least > until:
+                break
+            keys, offsets = self._pairs(block, function)
+            found = offsets[bisect_right(keys, after) : bisect_right(keys, until)]
+            places += (Place(block, offset) for offset in found)
+        return places
+
+    def values(self, function: int, call: Place) -> Values | None:
         """Of one of a function's entries. None if its record is damaged."""
-        watched, at = self._watched[function], self._entries[function][index]
+        watched = self._watched[function]
         try:
-            body, arguments = self._body(at), []
+            body, arguments = self._body(call), []
             for name in watched.arguments:
                 value, body = _take(name, body) if name else (None, body)
                 arguments.append(value)
-            return Values(arguments, self._result(watched.result, at))
+            return Values(arguments, self._result(watched.result, call))
         except (struct.error, KeyError):
             return None
 
-    def _result(self, name: str | None, call: int) -> Value:
+    def _result(self, name: str | None, call: Place) -> Value:
         """The record has rax, perhaps with its string, and then xmm0 if any result needs that."""
-        if not name or (at := find_result(self._records, call)) < 0:
+        if not name or not (place := self._place_of_result(call)):
             return None
-        has_string = HEAD.unpack_from(self._records, at)[3] == STRING_RESULT
-        body = self._body(at)
+        has_string = self._head(place)[3] == STRING_RESULT
+        body = self._body(place)
         if name in FLOATS:
             body = _take("str" if has_string else "ptr", body)[1]
         return _take("ptr" if name == "str" and not has_string else name, body)[0]
 
-    def _body(self, at: int) -> bytes:
-        size = HEAD.unpack_from(self._records, at)[2]
-        return bytes(self._records[at + HEAD.size : at + KEY.size + size])
+    def _place_of_result(self, call: Place) -> Place | None:
+        _, _, size, _, frame = self._head(call)
+        start = call.offset + KEY.size + size
+        for block in range(call.block, self.blocks):
+            if (at := find_result(self.records(block), start, frame)) != _NOT_YET:
+                return Place(block, at) if at >= 0 else None
+            start = 0
+        return None
+
+    def _head(self, place: Place) -> tuple[int, ...]:
+        return HEAD.unpack_from(self.records(place.block), place.offset)
+
+    def _body(self, place: Place) -> bytes:
+        end = place.offset + KEY.size + self._head(place)[2]
+        return bytes(self.records(place.block)[place.offset + HEAD.size : end])
+
+    def _records(self, number: int) -> bytes | memoryview:
+        assert self._path
+        with _opened(self._path) as file:
+            if (block := self._blocks[number]) is _PLAIN:
+                return view_of(file.fileno())
+            packed = bytes(view_of(file.fileno())[block.at : block.at + block.size])
+        return unpack_values(packed, block.plain_size, block.base, block.least)
+
+    def _keys_and_offsets(self, block: int, function: int) -> tuple[memoryview, memoryview]:
+        pairs = memoryview(index_values(self.records(block), function)).cast("Q")
+        return pairs[::2], pairs[1::2]
+
+
+_PLAIN = Block(0, 0, 0, 0, 0, LAST_KEY)
 
 
 def watched_in(session: Session) -> list[Watched]:
@@ -123,11 +197,16 @@ def watched_in(session: Session) -> list[Watched]:
 
 def thread_values(session: Session, tid: int, watched: Sequence[Watched]) -> ThreadValues:
     """Raises SessionError if its file is damaged."""
-    if not (path := _intact(session, f"{layout.TRACE}/tid{tid}{layout.VALUES}")):
-        return ThreadValues(b"", watched)
+    stem = f"{layout.TRACE}/tid{tid}"
+    path = _intact(session, stem + layout.PACKED_VALUES) or _intact(session, stem + layout.VALUES)
+    return ThreadValues(path, watched)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
         with open_regular(path) as file:
-            return ThreadValues(view_of(file.fileno()), watched)
+            yield file
     except OSError as error:
         raise layout.unreadable(path, error) from None
 

@@ -11,7 +11,7 @@ def encode(
 ) -> tuple[int, int, bytes, bytes]:
     """Encode as much of a log as there is room for. Returns how much that is, and its size.
 
-    The stack pointers of its irregular branches come third, and the records of its values last.
+    The stack pointers of its irregular branches come third, and a block of its values last.
     `values` is their state: at first VALUES_SIZE zeros, or else empty if the log has none.
     `ranges` are the filter's, each a start and an end of 64 bits.
     """

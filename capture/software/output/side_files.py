@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from array import array
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class SideFiles:
         if records.pointers:
             self._append(f"tid{tid}{layout.POINTERS}", records.pointers)
         if records.values:
-            self._append(f"tid{tid}{layout.VALUES}", records.values)
+            self._append(f"tid{tid}{layout.PACKED_VALUES}", records.values)
 
     def _append(self, name: str, records: bytes) -> None:
         path = self._directory / layout.TRACE / name
@@ -48,14 +49,12 @@ class SideFiles:
         self.size += len(records)
 
 
-def _moved_values(records: bytes, start: int, place: int) -> bytes:
-    from ptcap.reader.session.values import HEAD, KEY
+def _moved_values(blocks: bytes, start: int, place: int) -> bytes:
+    from ptcap.reader.session.values import BLOCK, blocks_in
 
-    moved, at, first = bytearray(records), 0, len(records)
-    while at < len(records):
-        offset, _, size, _, _ = HEAD.unpack_from(records, at)
-        if offset > start:
-            first = min(first, at)
-            KEY.pack_into(moved, at, offset + place - start)
-        at += KEY.size + size
-    return bytes(moved[first:])
+    moved, shift = bytearray(), place - start
+    for at, size, plain_size, base, least, most in blocks_in(io.BytesIO(blocks)):
+        if most > start:
+            keys = base + shift, max(least, start + 1) + shift, most + shift
+            moved += BLOCK.pack(size, plain_size, *keys) + blocks[at : at + size]
+    return bytes(moved)

@@ -7,7 +7,7 @@ trace, the nth time has the nth record. If the two counts differ, nothing there 
 from __future__ import annotations
 
 import os
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,7 +17,14 @@ from ptcap.decode import records
 from ptcap.decode.following import Follower, SessionContext, Slice
 from ptcap.decode.schedule import all_pieces, lazily
 from ptcap.reader.model import is_generated
-from ptcap.reader.session.values import ThreadValues, Values, thread_values, watched_in
+from ptcap.reader.session.values import (
+    LAST_KEY,
+    Place,
+    ThreadValues,
+    Values,
+    thread_values,
+    watched_in,
+)
 
 if TYPE_CHECKING:
     from ptcap.decode.model import Function
@@ -40,7 +47,7 @@ class _Entry(NamedTuple):
     """A time that a function's first instruction ran."""
 
     function: int
-    record: int | None  # among the function's
+    record: Place | None
     may_be_resumed: bool  # straight from the kernel
 
 
@@ -55,7 +62,7 @@ class CallValues:
         @lru_cache(_REMEMBERED)
         def thread(tid: int) -> tuple[ThreadValues, list[_Stretch]]:
             recorded = thread_values(session, tid, self.watched)
-            return recorded, self._stretches(tid) if any(recorded.keys) else []
+            return recorded, self._stretches(tid) if recorded.blocks else []
 
         self._thread = thread
         self._entries = lru_cache(_REMEMBERED)(self._match)
@@ -122,7 +129,7 @@ class CallValues:
         else:
             wanted = all_pieces(self._session, tid=tid, size=PIECE_SIZE)
             slices = (part for part, _ in lazily(self._context, native.MODE_BLOCKS, wanted))
-            span = -1, 1 << 64
+            span = -1, LAST_KEY
         entered: list[list[tuple[int, bool]]] = [[] for _ in self.watched]
         is_whole = bool(piece) or self._session.complete  # or losses of both could cancel out
         for part in (part for part in slices if part.tid == tid):
@@ -131,11 +138,11 @@ class CallValues:
             is_whole &= bool(piece) or not any(records.gaps_in(part.log))
             ran += part.instructions
         matched: dict[int, _Entry] = {}
-        for function, (counts, keys) in enumerate(zip(entered, recorded.keys, strict=True)):
-            first, end = bisect_right(keys, span[0]), bisect_left(keys, span[1] + 1)
-            is_known = is_whole and end - first == len(counts)
-            for record, (count, may_be_resumed) in enumerate(counts, first):
-                matched[count] = _Entry(function, record if is_known else None, may_be_resumed)
+        for function, counts in enumerate(entered):
+            places = recorded.calls(function, *span)
+            is_known = is_whole and len(places) == len(counts)
+            for n, (count, may_be_resumed) in enumerate(counts):
+                matched[count] = _Entry(function, places[n] if is_known else None, may_be_resumed)
         return matched
 
     def _entries_in(self, part: Slice) -> Iterator[tuple[int, int, bool]]:

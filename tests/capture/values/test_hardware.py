@@ -19,8 +19,8 @@ def sampled(session):
         tid = int(path.stem.removeprefix("tid"))
         own = thread_values(session, tid, watched)
         for number, function in enumerate(watched):
-            calls = range(len(own.keys[number]))
-            rows += ([tid, function.function, *own.values(number, index)] for index in calls)
+            calls = own.calls(number)
+            rows += ([tid, function.function, *own.values(number, call)] for call in calls)
     return rows
 
 

@@ -110,7 +110,7 @@ def test_the_flight_recorder_keeps_the_values_of_its_window(lean):
     rows = recorded(session, program(), ["square"])
     assert len(rows) > 100
     assert [row[2:] for row in rows] == [[[n], n * n] for n in range(count - len(rows), count)]
-    (file,) = session.path.glob("trace/*.values")
+    (file,) = session.path.glob("trace/*values")
     assert file.stat().st_size < 2 << 20
 
 
@@ -124,7 +124,7 @@ def test_the_c_library_needs_no_types():
 
 def test_damaged_values_are_not_used():
     session, _ = check(program(), "recursion")
-    (file,) = session.path.glob("trace/*.values")
+    (file,) = session.path.glob("trace/*values")
     file.write_bytes(file.read_bytes()[:-1] + b"\xff")
     with pytest.raises(SessionError, match=file.name):
         CallValues(load(session.path)).at(session.target.pid, 0)

@@ -51,9 +51,11 @@ static bool make_room_for_calls(PyObject *array)
 
 static PyObject *run(struct encoder *encoder, struct job *job)
 {
-    const uint8_t *log = job->log, *records = job->values.out;
+    const uint8_t *log = job->log;
     ptrdiff_t size;
 
+    if (job->values.state)
+        begin_block(&job->values, encoder->written);
     Py_BEGIN_ALLOW_THREADS
     size = encode_log(encoder, job);
     Py_END_ALLOW_THREADS
@@ -61,10 +63,11 @@ static PyObject *run(struct encoder *encoder, struct job *job)
         return PyErr_Format(PyExc_ValueError, "the program overwrote its log of branches");
     if (job->pointers.failed)
         return PyErr_NoMemory();
-    return Py_BuildValue("nnNN", job->log - log, size,
-                         PyBytes_FromStringAndSize((char *)job->pointers.words,
-                                                   job->pointers.count * sizeof(uint64_t)),
-                         PyBytes_FromStringAndSize((char *)records, job->values.out - records));
+    return Py_BuildValue(
+        "nnNN", job->log - log, size,
+        PyBytes_FromStringAndSize((char *)job->pointers.words,
+                                  job->pointers.count * sizeof(uint64_t)),
+        PyBytes_FromStringAndSize((char *)job->values.block, end_block(&job->values)));
 }
 
 static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
@@ -82,18 +85,17 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args)
         .packets = packets.buf,
         .packets_end = (uint8_t *)packets.buf + packets.len,
     };
-    uint8_t *records = NULL;
+    struct models models;
 
-    if (values.len == sizeof(struct values)) {
-        records = malloc(room_for_records(log.len));
-        job.values = (struct value_job){values.buf, records};
-    }
-    if (job.values.state && !records)
+    if (values.len == sizeof(struct values))
+        job.values =
+            (struct value_job){values.buf, malloc(room_for_records(log.len)), .models = &models};
+    if (job.values.state && !job.values.block)
         PyErr_NoMemory();
     else if (make_room_for_calls(encoder))
         result = run((struct encoder *)PyByteArray_AS_STRING(encoder), &job);
     free(job.pointers.words);
-    free(records);
+    free(job.values.block);
     PyBuffer_Release(&values);
     PyBuffer_Release(&log);
     PyBuffer_Release(&ranges);

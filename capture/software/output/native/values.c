@@ -50,3 +50,27 @@ void hold_values(struct value_job *job, const uint8_t *entry, uint32_t size, uin
     held->offset = offset;
     memcpy(held->entry, entry, size);
 }
+
+void begin_block(struct value_job *job, uint64_t offset)
+{
+    const struct values *state = job->state;
+
+    job->key = state->arguments.size ? state->arguments.offset
+               : state->result.size  ? state->result.offset
+                                     : offset;
+    job->out = job->block + sizeof(struct block_head);
+    *(struct block_head *)job->block = (struct block_head){.base = job->key, .least = job->key};
+    memset(job->models, 0, sizeof *job->models);
+}
+
+size_t end_block(struct value_job *job)
+{
+    struct block_head *head = (struct block_head *)job->block;
+
+    if (!job->plain_size)
+        return 0;
+    head->size = job->out - job->block - sizeof *head;
+    head->plain_size = job->plain_size;
+    head->most = job->key;
+    return job->out - job->block;
+}

@@ -1,5 +1,5 @@
 /*
- * Copies a log's VALUES entries to the records that go beside the stream, which
+ * Packs a log's VALUES entries into a block of the records that go beside the stream, which
  * docs/session-format.md describes. It leaves out what would mislead:
  *
  * - An entry whose instruction did not run, as the thread stopped first. It will be logged again.
@@ -11,6 +11,7 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "../../../../reader/native/packed_values.h"
 #include "log.h"
 
 #define FIRST_RESULT 254       /* the ids from here on are those of results */
@@ -33,13 +34,15 @@ struct values {
 
 struct value_job {
     struct values *state; /* NULL without --values */
-    uint8_t *out;         /* with `room_for_records` */
+    uint8_t *block, *out; /* with `room_for_records` */
+    struct models *models;
+    uint64_t key, plain_size;
 };
 
-/* A record is at most twice its entry. */
+/* A record is at most 18 bytes for an entry of 8, and less than that share of a longer one. */
 static inline size_t room_for_records(size_t log_size)
 {
-    return 2 * log_size + 2 * sizeof(struct held);
+    return sizeof(struct block_head) + 3 * (log_size + 2 * sizeof(struct held));
 }
 
 static inline bool is_result(uint32_t word)
@@ -64,25 +67,24 @@ static inline bool set_waiting(struct values *state, uint32_t pointer, bool wait
 }
 
 /* For an entry whose instruction has run. `offset` is that of the next packet. */
-static inline void put_values(struct value_job *job, const uint8_t *entry, uint32_t size,
-                              uint64_t offset)
+static inline __attribute__((always_inline)) void
+put_values(struct value_job *job, const uint8_t *entry, uint32_t size, uint64_t offset)
 {
-    uint32_t head[2];
+    uint64_t head = entry_word(entry, 0, size);
+    bool was_waiting = set_waiting(job->state, head >> 32, !is_result(head));
 
-    memcpy(head, entry, sizeof head);
-    bool was_waiting = set_waiting(job->state, head[1], !is_result(head[0]));
-
-    if (is_result(head[0]) && !was_waiting)
+    if (is_result(head) && !was_waiting)
         return;
-    head[0] |= was_waiting && !is_result(head[0]) ? SAME_FRAME : 0;
-    memcpy(job->out, &offset, sizeof offset);
-    memcpy(job->out + sizeof offset, &head[0], sizeof *head);
-    if (size == 2 * VALUES_HEAD) /* the usual size needs no call */
-        memcpy(job->out + sizeof offset + 4, entry + 4, 2 * VALUES_HEAD - 4);
-    else
-        memcpy(job->out + sizeof offset + 4, entry + 4, size - 4);
-    job->out += sizeof offset + size;
+    head = (head & ~0xffff00ull) | size << 8 | (was_waiting && !is_result(head) ? SAME_FRAME : 0);
+    job->out = pack_record(job->out, job->models, offset - job->key, head, entry, size);
+    job->key = offset;
+    job->plain_size += sizeof offset + size;
 }
+
+/* `offset` is no later than that of any record that is to come. */
+void begin_block(struct value_job *job, uint64_t offset);
+/* Returns its size, which is 0 if it has no records. */
+size_t end_block(struct value_job *job);
 
 /* For any other VALUES entry. `ip` is the start of its path. */
 void hold_values(struct value_job *job, const uint8_t *entry, uint32_t size, uint64_t offset,
