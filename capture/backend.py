@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ptcap.capture.crash.watch import CrashWatch
 from ptcap.capture.options import Mode, Options
 from ptcap.capture.target.open_files import OpenFiles
 from ptcap.capture.target.process import Target
@@ -21,13 +22,14 @@ class Job(NamedTuple):
 
     The supervisor has already opened in `files` what the target had mapped when it was held, and
     the backend opens there what it maps later. The supervisor enforces --cpu, --duration and
-    --max-size itself.
+    --max-size itself. A backend tells `crashes` what it sees of signals and exits.
     """
 
     options: Options
     target: Target
     directory: Path
     files: OpenFiles
+    crashes: CrashWatch
 
 
 class Findings(NamedTuple):

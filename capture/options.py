@@ -43,6 +43,7 @@ class RecordingOptions(TypedDict, total=False):
     python: bool
     values: str | Sequence[str] | None
     repeatable: bool
+    core: bool
 
 
 class Options(NamedTuple):
@@ -73,6 +74,7 @@ class Options(NamedTuple):
     python: bool = False
     values: tuple[str, ...] = ()
     repeatable: bool = False
+    core: bool = False
 
 
 def parse_options(given: RecordingOptions, mode: Mode) -> Options:
@@ -106,6 +108,7 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
         python=bool(given.get("python")),
         values=(values,) if isinstance(values, str) else tuple(values),
         repeatable=bool(given.get("repeatable")),
+        core=bool(given.get("core")),
     )
     if options.duration == 0:
         raise UsageError("--duration 0 would record nothing", remedy="give a time such as 250ms")

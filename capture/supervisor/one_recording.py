@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ptcap.capture.backend import Backend, Findings, Job, Recording
+from ptcap.capture.crash.watch import CrashWatch
 from ptcap.capture.host import explain_ptrace_denial
 from ptcap.capture.supervisor import descendants, failures
 from ptcap.capture.supervisor.channel import Channel, Control, Live, Plan, Progress, Record, Saved
@@ -50,7 +51,7 @@ class Supervision:
         self._problems: list[Problem] = []
         self._options = request.options
         self._recording: Recording | None = None
-        self._size = 0
+        self._size = self._limit = 0
         self._stopped = self._paused = self._abandoned = self._timed_out = False
         self._time_left = request.options.duration or math.inf
         self._timeout_at = math.inf
@@ -77,7 +78,9 @@ class Supervision:
                     os.close(descriptors.pop())
             target = self._target
             cleanup.callback(target.kill)
-            job = Job(self._options, target, staging.path, self._files)
+            room = self._room if self._options.core else None
+            self._crashes = CrashWatch(target.pid, staging.path, room)
+            job = Job(self._options, target, staging.path, self._files, self._crashes)
             if not request.command and not request.dry_run:
                 cleanup.callback(target.unpin)
                 target.pin(self._options.cpu)
@@ -95,6 +98,7 @@ class Supervision:
             cleanup.callback(os.close, lock)
             store = image_store(staging) if image_store else None
             mappings, limit = self._note_mappings(), self._size_limit()
+            self._limit = limit
             self._recording = recording = backend.start(job)
             try:
                 if mappings and target.mode == "attach":  # it has run on while perf started
@@ -145,6 +149,11 @@ class Supervision:
         space = os.statvfs(self._folder)
         return self._options.max_size or min(DEFAULT_MAX_SIZE, space.f_bavail * space.f_frsize // 3)
 
+    def _room(self) -> int:
+        """What the trace leaves of the limit. A ring is yet to be written."""
+        size = self._recording.size if self._recording else self._size
+        return self._limit - size - (self._options.last or 0)
+
     def _record(self, recording: Recording, limit: int) -> Findings:
         """A failure ends the recording, and becomes one of its problems."""
         others: list[int] = []
@@ -162,6 +171,8 @@ class Supervision:
             others = descendants.living(recording, self._target.pid)
             if others and self._target.ended:
                 self._problems.append(descendants.left_running(others, self._options.wait_all))
+        if self._target.ended:
+            self._crashes.ended(self._target.pid, self._target.returncode)
         found = self._finish(recording)
         with self._noting_failure():
             self._target.unpin(others)
@@ -207,7 +218,7 @@ class Supervision:
                 is_late = now - ended_at > _LAST_WORDS and not self._waits_for_all
                 if is_late or not descendants.living(recording, self._target.pid):
                     return
-            if recording.size >= limit:
+            if recording.size + self._crashes.size >= limit:
                 message = f"the recording reached {format_size(limit)}, and ended there"
                 is_the_disks = not self._options.max_size and limit < DEFAULT_MAX_SIZE
                 first = "free some space" if is_the_disks else "raise --max-size"
@@ -271,6 +282,7 @@ class Supervision:
         no_trace = found.no_trace
         if end := next((p for p in self._problems if p.kind != "left-running"), None):
             no_trace = NoTraceError(f"{end.message}, before any trace came", remedy=end.remedy)
+        crashes, lacks = self._crashes.finish()
         return Origin(
             backend=self._backend_name,
             backend_reason=self._backend_reason,
@@ -281,7 +293,8 @@ class Supervision:
             cpus=target.cpus,
             timed_out=self._timed_out,
             signalled_tid=target.signalled.get(-(target.returncode or 0)),
-            problems=[*self._problems, *found.problems],
+            problems=[*self._problems, *found.problems, *lacks],
+            crashes=crashes,
             process_notes=found.process_notes,
             ring_offsets=self._ring_offsets,
             lean=self._options.lean,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ptcap.reader.model import is_generated
 
 _EXITING = 0x4  # PF_EXITING
+_DUMPS_CORE = 0x200  # PF_DUMPCORE
 _KERNEL_WORKER = 0x10 | 0x4000 | 0x200000  # PF_IO_WORKER, PF_USER_WORKER and PF_KTHREAD
 
 _EXECUTABLE_LINES = re.compile(rb"(?m)^[^ ]* ..x.*")
@@ -56,15 +57,17 @@ def executable_areas(pid: int) -> list[Area]:
 
 
 def parse_executable_areas(maps: bytes) -> list[Area]:
-    areas = []
-    for line in _EXECUTABLE_LINES.findall(maps):
-        span, mode, offset, device, inode, *name = line.split(None, 5)
-        start, end = (int(address, 16) for address in span.split(b"-"))
-        prot = mmap.PROT_EXEC | mmap.PROT_READ * (b"r" in mode) | mmap.PROT_WRITE * (b"w" in mode)
-        file = os.makedev(*(int(part, 16) for part in device.split(b":"))), int(inode)
-        path = b"".join(name).replace(b"\\012", b"\n")
-        areas.append(Area(start, end, prot, b"s" in mode, int(offset, 16), *file, path))
-    return areas
+    return [parse_area(line) for line in _EXECUTABLE_LINES.findall(maps)]
+
+
+def parse_area(line: bytes) -> Area:
+    span, mode, offset, device, inode, *name = line.split(None, 5)
+    start, end = (int(address, 16) for address in span.split(b"-"))
+    prot = mmap.PROT_READ * (b"r" in mode) | mmap.PROT_WRITE * (b"w" in mode)
+    prot |= mmap.PROT_EXEC * (b"x" in mode)
+    file = os.makedev(*(int(part, 16) for part in device.split(b":"))), int(inode)
+    path = b"".join(name).replace(b"\\012", b"\n")
+    return Area(start, end, prot, b"s" in mode, int(offset, 16), *file, path)
 
 
 def open_area(pid: int, area: Area) -> int | None:
@@ -114,6 +117,11 @@ def is_running(tid: int) -> bool:
         return not _flags(tid) & _EXITING
     except OSError:
         return False
+
+
+def dumps_core(tid: int) -> bool:
+    """Whether this is the thread that took a signal that dumps core, even if none is written."""
+    return bool(_flags(tid) & _DUMPS_CORE)
 
 
 def is_alive(pid: int) -> bool:

@@ -12,7 +12,7 @@ from ptcap.capture.target._native import request as _request
 _POKEUSER, _CONT, _SINGLESTEP, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 6, 7, 9, 12, 13, 17, 24
 _SETOPTIONS, _GETEVENTMSG, _GETSIGINFO, _SETSIGINFO = 0x4200, 0x4201, 0x4202, 0x4203
 _SEIZE, _INTERRUPT, _LISTEN, _GETSIGMASK, _SETSIGMASK = 0x4206, 0x4207, 0x4208, 0x420A, 0x420B
-_GETFPREGS = 14
+_GETFPREGS, _GETREGSET = 14, 0x4204
 _SECCOMP_GET_FILTER = 0x420C
 
 EVENT_FORK, EVENT_VFORK, EVENT_CLONE, EVENT_EXEC, EVENT_EXIT, EVENT_STOP = 1, 2, 3, 4, 6, 128
@@ -103,6 +103,14 @@ def get_xmm(tid: int, number: int) -> bytes:
     state = ctypes.create_string_buffer(512)  # as fxsave writes it
     _request(_GETFPREGS, tid, 0, ctypes.addressof(state))
     return state.raw[160 + 16 * number :][:16]
+
+
+def get_register_set(tid: int, kind: int) -> bytes:
+    """As a core has it, in a note of that type."""
+    state = ctypes.create_string_buffer(64 << 10)
+    vector = (ctypes.c_uint64 * 2)(ctypes.addressof(state), len(state))
+    _request(_GETREGSET, tid, kind, ctypes.addressof(vector))
+    return state.raw[: vector[1]]
 
 
 def set_debug_register(tid: int, number: int, value: int) -> None:

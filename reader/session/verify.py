@@ -75,7 +75,8 @@ class Checksums:
     ) -> list[Problem]:
         """To these files. By default, to all that decoding and exporting read."""
         if names is None:
-            names = (name for name in self.names if name.partition("/")[0] != layout.PERF_DATA)
+            unread = layout.PERF_DATA, layout.CORES
+            names = (name for name in self.names if name.partition("/")[0] not in unread)
         sizes = {name: self._claimed.get(name, Checksum()).size for name in names}
         problems, done, total = [], 0, sum(sizes.values())
         for name, problem in zip(sizes, _in_threads(self.damage_to, sizes), strict=True):

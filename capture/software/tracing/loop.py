@@ -63,6 +63,7 @@ class PtraceLoop:
         self.threads: dict[int, Thread] = {}
         self.hold = Hold(self.threads, self._proceed)
         self._target, self._output, self._notices = job.target, output, notices
+        self._crashes = job.crashes
         self._translate = job.options.engine != "step"
         self._stops = stops = StopQueue()
         self._new_tasks = NewTasks(stops, self.threads, notices)
@@ -210,7 +211,8 @@ class PtraceLoop:
         thread.process.signalled_at = read_tsc()
         if thread.pid == self._target.pid:
             self._target.signalled[number] = thread.tid
-        signals.deliver(thread, number)
+        info = signals.deliver(thread, number)
+        self._crashes.signalled(thread.pid, thread.tid, info, thread.regs)
         if thread.signals.postponed:
             self._postponed.add(thread)
         return None
@@ -330,6 +332,8 @@ class PtraceLoop:
             recovery.recover(thread, thread.state)
         elif isinstance(thread.state, Stepping):
             stepper.finish(thread, thread.state, 0)
+        ours = thread.process.cache.spans if thread.process.cache else ()
+        self._crashes.exiting(thread.pid, thread.tid, status, thread.regs, ours)
         self._ended(thread.tid, status, reaped=False)
         ptrace.detach(thread.tid)
 

@@ -26,7 +26,7 @@ def is_fault(thread: Thread, number: int) -> bool:
     return number in _FAULTS and ptrace.get_siginfo(thread.tid).code > 0
 
 
-def deliver(thread: Thread, number: int) -> None:
+def deliver(thread: Thread, number: int) -> ptrace.Siginfo:
     """Resume the thread with the signal. It stops again before it runs any instruction."""
     info, cache, now = ptrace.get_siginfo(thread.tid), thread.process.cache, time.monotonic()
     names_us = cache and any(info.address in span for span in cache.spans)
@@ -45,6 +45,7 @@ def deliver(thread: Thread, number: int) -> None:
         thread.signals.grace_ends = now + GRACE
     ptrace.interrupt(thread.tid)
     ptrace.resume(thread.tid, number)
+    return info
 
 
 def _can_wait(thread: Thread, info: ptrace.Siginfo) -> bool:

@@ -55,6 +55,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--no-cache": {"is_flag": True, "help": "Neither read nor write the translation cache."},
     "--python": {"is_flag": True, "help": "Give Python functions frames, in CPython 3.12+."},
     "--values": {"metavar": "SPEC", "multiple": True, "help": "A function's arguments and result."},
+    "--core": {"is_flag": True, "help": "Save a crash's memory, with any secrets in it."},
     "--repeatable": {"is_flag": True, "help": "Fix the addresses, and empty the environment."},
     "--ready-file": {"metavar": "PATH", "type": _PATH, "help": "Write a line here once live."},
     "--dry-run": {"is_flag": True, "help": "Print the perf command, and record nothing."},

@@ -1,0 +1,127 @@
+"""Gathers the crashes of one recording.
+
+A signal is only noted as it is delivered. Whether it was a crash is settled when its process
+exits, as the memory is still there then. So a fault that is survived costs next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ptcap.capture.target import ptrace
+from ptcap.reader.problems import Problem
+from ptcap.reader.session.crashes import SIGNALS, CrashEntry, from_status
+
+if TYPE_CHECKING:
+    from ptcap.capture.crash.death import Death
+
+MOST_CRASHES = 1000  # beside the target's
+_NESTED = 4  # signals of one thread, each in the handler of the one before
+
+
+class Delivery(NamedTuple):
+    """A signal that a thread was given, and the program's registers at that moment."""
+
+    info: ptrace.Siginfo
+    registers: ptrace.Registers
+
+
+class CrashWatch:
+    def __init__(self, pid: int, directory: Path, room: Callable[[], int] | None) -> None:
+        """`pid` is the target's. With `room`, cores are saved: it gives the bytes that are left."""
+        self.size = 0  # of the cores
+        self._pid, self._directory, self._room = pid, directory, room
+        self._given: dict[int, dict[int, list[Delivery]]] = {}  # by process, and by thread
+        self._dying: dict[int, Death] = {}
+        self._ends: list[Death | CrashEntry] = []
+        self._left_out: set[int] = set()
+
+    def signalled(
+        self, pid: int, tid: int, info: ptrace.Siginfo, registers: ptrace.Registers
+    ) -> None:
+        """The thread is being given a signal."""
+        if info.signo in SIGNALS:
+            given = self._given.setdefault(pid, {}).setdefault(tid, [])
+            given.append(Delivery(info, ptrace.Registers.from_buffer_copy(registers)))
+            del given[:-_NESTED]
+
+    def exiting(
+        self,
+        pid: int,
+        tid: int,
+        status: int,
+        registers: ptrace.Registers,
+        ours: Sequence[range] = (),
+    ) -> None:
+        """The thread is at its exit stop. `ours` is the memory that ptcap has mapped in it."""
+        if (death := self._dying.get(pid)) and tid in death.tids:
+            del self._dying[pid]  # another process had this id
+            death = None
+        given, returncode = self._given.get(pid, {}), os.waitstatus_to_exitcode(status)
+        if not death and (-returncode in SIGNALS or (returncode > 0 and given)):
+            death = self._begin(pid, status)
+        if death:
+            size, was_crash = death.size, bool(death.tids) and death.is_crash
+            death.take(tid, registers, given, ours)
+            self._ends += [death] if death.is_crash and not was_crash else []
+            self.size += death.size - size
+        given.pop(tid, None)
+        if not given:
+            self._given.pop(pid, None)
+            if death and not death.is_crash:
+                del self._dying[pid]
+
+    def ended(self, pid: int, returncode: int | None) -> None:
+        """A process has ended, and may not have been seen to."""
+        if pid not in self._dying and (entry := from_status(pid, returncode, None)):
+            self.add(entry)
+
+    def add(self, entry: CrashEntry) -> None:
+        """A crash that was made out with no tracer."""
+        is_known = any(end.pid == entry.pid == self._pid for end in self._ends)
+        if not is_known and self._has_place_for(entry.pid):
+            self._ends.append(entry)
+
+    def finish(self) -> tuple[list[CrashEntry], list[Problem]]:
+        """Complete the cores. The main crash comes first."""
+        crashes, problems = [], []
+        for end in self._ends:
+            entry, lacks = (end, []) if isinstance(end, CrashEntry) else end.finish()
+            crashes += [entry] if entry else []
+            problems += lacks
+        if self._left_out:
+            message = f"{len(self._left_out):,} more crashes may have followed those listed"
+            problems.append(Problem("many-crashes", message))
+        own = next((crash for crash in crashes if crash.pid == self._pid), None)
+        if own and not _passes_on(own, crashes[0]):
+            crashes.sort(key=lambda crash: crash is not own)
+        return crashes, problems
+
+    def _begin(self, pid: int, status: int) -> Death | None:
+        from ptcap.capture.crash.death import Death
+
+        if not self._has_place_for(pid):
+            return None
+        death = Death(pid, status, self._directory, self._room and (lambda: self._share(pid)))
+        self._dying[pid] = death
+        return death
+
+    def _has_place_for(self, pid: int) -> bool:
+        if len(self._ends) >= MOST_CRASHES and pid != self._pid:
+            self._left_out.add(pid)
+        return pid not in self._left_out
+
+    def _share(self, pid: int) -> int:
+        """The trace needs room too, and goes on after any crash but the target's."""
+        assert self._room
+        left = max(self._room() - self.size, 0)
+        return left * 7 // 8 if pid == self._pid else left // 2
+
+
+def _passes_on(crash: CrashEntry, earlier: CrashEntry) -> bool:
+    """Whether a process only killed itself as its child had died, as `timeout` and shells do."""
+    is_own_doing = crash.sender == crash.pid and crash.signal != "SIGABRT"
+    return is_own_doing and crash.returncode == earlier.returncode
