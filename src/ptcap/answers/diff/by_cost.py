@@ -69,7 +69,7 @@ class CostDiff:
 
 
 class _Costs(NamedTuple):
-    functions: list[FunctionProfile]
+    profile: Profile
     instructions: int
     system_calls: int | None
     gaps: Gaps
@@ -89,16 +89,28 @@ def diff_costs(
 
     The other options are `profile`'s.
     """
+    return compare(old, new, under, inline, python, executor, progress, tree=False)[0]
+
+
+def compare(
+    old: Session,
+    new: Session,
+    under: str | None,
+    inline: bool,
+    python: bool,
+    executor: Executor | None,
+    progress: Progress | None,
+    tree: bool,
+) -> tuple[CostDiff, Profile, Profile]:
+    """`diff_costs`, with the profiles that it compared."""
     if under is None:
         profiles = (
             profile(
-                s, executor=executor, progress=progress, inline=inline, python=python, tree=False
+                s, executor=executor, progress=progress, inline=inline, python=python, tree=tree
             )
             for s in (old, new)
         )
-        before, after = (
-            _Costs(p.functions, p.instructions, p.system_calls, p.gaps) for p in profiles
-        )
+        before, after = (_Costs(p, p.instructions, p.system_calls, p.gaps) for p in profiles)
     else:
         counted = [_count(session, under, inline, progress) for session in (old, new)]
         if counted[0].inline != counted[1].inline:  # one build has only inlined calls of it
@@ -114,13 +126,14 @@ def diff_costs(
     system_calls = None
     if before.system_calls is not None and after.system_calls is not None:
         system_calls = Change(before.system_calls, after.system_calls)
-    return CostDiff(
+    found = CostDiff(
         Change(before.instructions, after.instructions),
         system_calls,
-        _changes(before.functions, after.functions),
+        _changes(before.profile.functions, after.profile.functions),
         (before.gaps, after.gaps),
         is_complete,
     )
+    return found, before.profile, after.profile
 
 
 def _count(session: Session, name: str, inline: bool, progress: Progress | None) -> Counted:
@@ -150,14 +163,17 @@ def _costs_under(session: Session, counted: Counted, python: bool) -> _Costs:
         parent = homes[paths.parents[path]] if path else 0
         rows.append(_NODE.pack(parent, numbers.setdefault(subject, len(numbers) + 1), calls, own))
     names = {number: function for function, number in numbers.items()}
-    functions = Profile(b"".join(rows), names, [], counted.gaps, None).functions
+    under = Profile(b"".join(rows), names, [], counted.gaps, None)
     # A stay in the kernel shows in a tree if time passed, which hardware's clock may not tell.
     is_counted = has_waits(session) and not session.is_hardware
-    instructions = sum(entry.instructions for entry in functions)
-    return _Costs(functions, instructions, system_calls if is_counted else None, counted.gaps)
+    instructions = sum(entry.instructions for entry in under.functions)
+    return _Costs(under, instructions, system_calls if is_counted else None, counted.gaps)
 
 
-def _changes(old: list[FunctionProfile], new: list[FunctionProfile]) -> list[FunctionChange]:
+def matched(
+    old: list[FunctionProfile], new: list[FunctionProfile]
+) -> dict[tuple[str, Image], tuple[list[FunctionProfile], list[FunctionProfile]]]:
+    """By lasting name and new image, what each side has of a function."""
     successors = _successors(old, new)
     same = {entry.function.image for entry in old} & {entry.function.image for entry in new}
     groups: dict[tuple[str, Image], tuple[list[FunctionProfile], list[FunctionProfile]]] = {}
@@ -169,6 +185,10 @@ def _changes(old: list[FunctionProfile], new: list[FunctionProfile]) -> list[Fun
             if name == f"[{own.name}]" or (own not in same and name.startswith(f"{own.name}+0x")):
                 name = f"[{image.name}]"  # an address means nothing in another build
             groups.setdefault((name, image), ([], []))[side].append(entry)
+    return groups
+
+
+def _changes(old: list[FunctionProfile], new: list[FunctionProfile]) -> list[FunctionChange]:
     changes = [
         FunctionChange(
             name,
@@ -177,7 +197,7 @@ def _changes(old: list[FunctionProfile], new: list[FunctionProfile]) -> list[Fun
             "kept" if before and after else "new" if after else "vanished",
             *map(Change, _merged(before), _merged(after)),
         )
-        for (name, image), (before, after) in groups.items()
+        for (name, image), (before, after) in matched(old, new).items()
     ]
     return sorted(changes, key=_order)
 
