@@ -210,6 +210,9 @@ class Stack:
     first_was_call: int
     guesses: int
     handovers: dict[int, bytes] | None
+    # If it is set, then for each return from the outermost frame: when that began, the address and
+    # the function that it returned to, and when the frame of that function is taken to begin.
+    callers: list[tuple[int, int, int, int]]
     bytes_held: int
     def __init__(
         self,

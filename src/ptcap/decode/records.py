@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ptcap.decode import _native as native
 
 RECORD = struct.Struct("<IIQQQQQ")  # Record, of record.h
-FRAME = struct.Struct("<QQQQIIIIHHBB2x")  # Frame, of stacks/stack.h
+FRAME = struct.Struct("<QQQQQIIIIHHBB2x")  # Frame, of stacks/stack.h
 SPAN_EVENT = struct.Struct("<4q4Q")  # SpanEvent, of stacks/spans.h
 SCOPE = struct.Struct("<3Q")  # Scope, of graph.h
 
@@ -47,6 +47,7 @@ class StackFrame(NamedTuple):
     return_address: int
     kind: int
     is_guess: bool
+    began: int  # the number of its first instruction, from 1
 
 
 def gap_at(log: bytes, index: int) -> GapRecord:
@@ -88,6 +89,6 @@ def times_of(log: bytes) -> memoryview:
 
 def frames_in(data: bytes) -> list[StackFrame]:
     return [
-        StackFrame(function, address, kind, bool(flags & native.FRAME_GUESSED))
-        for function, _, address, *_, flags, kind, _ in FRAME.iter_unpack(data)
+        StackFrame(function, address, kind, bool(flags & native.FRAME_GUESSED), began)
+        for function, _, address, _, began, *_, flags, kind, _ in FRAME.iter_unpack(data)
     ]

@@ -16,6 +16,18 @@ void guess(Stack *stack, Frame *frame)
         frame->flags |= FRAME_GUESSED;
 }
 
+/* The outermost frame has just been popped. */
+static void note_caller(Stack *stack, const Record *transfer)
+{
+    if (!stack->callers || transfer->kind != RECORD_RETURN || PyErr_Occurred())
+        return;
+    PyObject *caller = Py_BuildValue("KKKK", stack->frames[1].began, transfer->address,
+                                     transfer->function, stack->instructions + 1);
+    if (caller)
+        PyList_Append(stack->callers, caller);
+    Py_XDECREF(caller);
+}
+
 void arrive_in(Stack *stack, const Record *transfer)
 {
     Frame *frame = find_function(top(stack), transfer->function);
@@ -25,6 +37,7 @@ void arrive_in(Stack *stack, const Record *transfer)
         return;
     }
     if (is_empty(stack) && !stack->has_switched) {
+        note_caller(stack, transfer);
         tally_add_caller(&stack->tally, transfer->function);
         top(stack)->node = stack->tally.root;
         if (stack->spans)

@@ -210,7 +210,7 @@ static bool follow_record(StackObject *self, Record record, size_t index, PyObje
 
     if (record.kind == RECORD_SUMMARY) {
         size_t size = PyBytes_GET_SIZE(bulk), at = Py_MIN(record.bulk_offset & ~7ull, size);
-        summary_apply(stack, PyBytes_AS_STRING(bulk) + at, size - at);
+        summary_apply(stack, PyBytes_AS_STRING(bulk) + at, size - at, self->before);
         stack->instructions = instructions;
         stack->tsc = Py_MAX(stack->tsc, record.time);
         return true;
@@ -341,6 +341,7 @@ PyTypeObject StackType = {
             STACK_MEMBER(first_was_call, T_INT),
             STACK_MEMBER(guesses, T_ULONGLONG),
             STACK_MEMBER(handovers, T_OBJECT),
+            {"callers", T_OBJECT, offsetof(StackObject, stack.callers), 0, NULL},
             {0},
         },
     .tp_getset = (PyGetSetDef[]){{"bytes_held", (getter)bytes_held, NULL, NULL, NULL}, {0}},

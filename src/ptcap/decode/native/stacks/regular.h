@@ -24,6 +24,7 @@ static inline void replace(Stack *stack, const Frame *frame, const Record *trans
     Frame new = frame_for(transfer, old.kind ? old.kind : FRAME_ASSUMED, old.return_address);
 
     new.slot = old.slot;
+    new.began = old.began;
     new.flags |= old.flags & FRAME_GUESSED;
     push(stack, new, called);
 }

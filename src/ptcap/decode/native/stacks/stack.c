@@ -20,6 +20,7 @@ void stack_free(Stack *stack)
     Py_XDECREF(stack->host);
     Py_XDECREF(stack->parking);
     Py_XDECREF(stack->handovers);
+    Py_XDECREF(stack->callers);
 }
 
 /* Make room for a frame. A stack that is too deep is dropped, to be built up again. */

@@ -46,6 +46,7 @@ typedef struct {
         uint64_t copy;           /* of an inlined function */
     };
     uint64_t landing;     /* where its last call of setjmp returned */
+    uint64_t began;       /* the number of its first instruction, from 1, which tells calls apart */
     uint32_t slot;        /* the stack pointer at its entry, or 0 */
     uint32_t total, node; /* in the tally */
     uint32_t row;         /* among the spans, while it is suspended */
@@ -78,6 +79,7 @@ typedef struct {
     bool has_switched;  /* since it was cleared */
     int first_was_call; /* whether the first frame since then was called, or -1 */
     unsigned long long guesses;
+    PyObject *callers; /* NULL, or a list that hears where the outermost frames return to */
 
     Parking *parking;
     int has_pointers;
@@ -139,7 +141,8 @@ static ALWAYS_INLINE void stack_advance(Stack *stack, uint64_t instructions, uin
         add_cost(&node_at(&stack->tally, top(stack)->node)->own, cost);
 }
 
-/* `frame` needs its function, kind and flags, and any return address, slot, landing and row. */
+/* `frame` needs its function, kind and flags, and any return address, slot, landing and row.
+ * Unless it says when it began, that is now. */
 static ALWAYS_INLINE void push(Stack *stack, Frame frame, bool called)
 {
     if (stack->top == stack->limit && !stack_grow(stack))
@@ -164,6 +167,7 @@ static ALWAYS_INLINE void push(Stack *stack, Frame frame, bool called)
         .owner = is_inlined ? below->owner : frame.function,
         .return_address = frame.return_address,
         .landing = frame.landing,
+        .began = frame.began ? frame.began : stack->instructions + 1,
         .slot = frame.slot,
         .total = index,
         .node = node,

@@ -25,7 +25,7 @@ bool summary_write(Stack *stack, Buffer *bulk, bool goes_on)
     return true;
 }
 
-void summary_apply(Stack *stack, const char *data, size_t size)
+void summary_apply(Stack *stack, const char *data, size_t size, uint64_t before)
 {
     Summary summary = size >= sizeof summary ? *(const Summary *)data : (Summary){0};
 
@@ -43,4 +43,6 @@ void summary_apply(Stack *stack, const char *data, size_t size)
     if (summary.nodes && stack->tally.nodes.size)
         tally_add_nodes(&stack->tally, top(stack)->node, nodes, summary.nodes, 0);
     stack_restore(stack, (const Frame *)(nodes + summary.nodes), summary.frames);
+    for (Frame *frame = top(stack); summary.frames-- && frame > stack->frames; frame--)
+        frame->began += before;
 }

@@ -13,5 +13,5 @@ typedef struct {
 /* Write out and forget all that `stack` has. Returns false if that is nothing but what ran in the
  * frame below. If the thread `goes_on` with no transfer, it keeps its inlined frames. */
 bool summary_write(Stack *stack, Buffer *bulk, bool goes_on);
-/* Add one to the whole stack. */
-void summary_apply(Stack *stack, const char *summary, size_t size);
+/* Add one to the whole stack, whose thread ran so many instructions `before` the summary's log. */
+void summary_apply(Stack *stack, const char *summary, size_t size, uint64_t before);
