@@ -2,11 +2,15 @@
 
 import json
 import os
+import re
 
 import pytest
 
 import ptcap
 from ptcap.export import export
+from ptcap.reader.session.staging import remove
+from ptcap.units import parse_size
+from tests.export.decoded.sessions import CENSUS, record
 from tests.export.raw import sessions
 from tests.reader.builder import Builder, psb_block
 from tests.support import ptcap_command
@@ -83,3 +87,21 @@ def test_a_pipe_as_the_output_points_to_standard_output(session, tmp_path):
     os.mkfifo(tmp_path / "fifo")
     with pytest.raises(ptcap.OutputError, match="`-o -`"):
         export("folded", session, tmp_path / "fifo")
+
+
+@pytest.mark.parametrize("format", ["folded", "perfetto", "lcov", "perf", "lldb", "ptxed"])
+def test_a_huge_export_is_announced_with_its_size_before_it_is_written(
+    format, tmp_path, monkeypatch
+):
+    session, told = record(CENSUS, "-O2", "family").session, []
+
+    def warn(message):
+        assert not sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+        told.append(parse_size(re.search("about (.*?);", message)[1]))
+
+    export(format, session, tmp_path / "out", warn=warn)
+    assert not told
+    remove(tmp_path / "out")
+    monkeypatch.setattr("ptcap.export._exporter.HUGE", 100)
+    exported = export(format, session, tmp_path / "out", warn=warn)
+    assert told == [pytest.approx(sum(file.stat().st_size for file in exported.files), rel=0.4)]

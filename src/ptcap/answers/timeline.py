@@ -2,10 +2,13 @@
 
 With hardware time, a position is nanoseconds since the trace began. Otherwise each thread starts
 at 0 and moves on by 1 for each instruction, and by the nanoseconds of each long system call.
+On one clock, a software trace has nanoseconds too, spread over the instructions between its times.
 """
 
 from __future__ import annotations
 
+import struct
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 # In a software trace, a shorter stay in the kernel is mostly the tracer's own work.
 LEAST_SOFTWARE_WAIT = 1_000_000
 LENGTHS = [0, *(digit * 10**power for power in range(14) for digit in (1, 2, 5))]
+_MARK = struct.Struct("<QQ")  # Mark, of stacks/spans.h
 
 Thread = tuple[int, int]  # pid and tid
 
@@ -53,7 +57,8 @@ class Timeline:
     """The calls that touch the window from `start` to `end`, cut to fit it.
 
     Making one decodes the session, to learn `extent`, how long the calls are, and who called the
-    functions that were found running. `events` decodes it again.
+    functions that were found running. `events` decodes it again. `one_clock` takes a further
+    pass, before those.
     """
 
     def __init__(
@@ -63,9 +68,11 @@ class Timeline:
         end: int = ENDLESS,
         progress: Progress | None = None,
         inline: bool = False,
+        one_clock: bool = False,
     ) -> None:
         self.start, self.end = start, end
-        self.by_time = has_hardware_time(session)
+        self.is_spread = one_clock and session.times == "inflated"
+        self.by_time = has_hardware_time(session) or self.is_spread
         self.has_waits = has_waits(session)
         self.extent = self.instructions = self.guesses = 0
         self.too_short = self.too_deep = 0
@@ -74,9 +81,21 @@ class Timeline:
         self._numbers = FunctionNumbers(context)
         self._progress = progress
         self._origin = origin_of(context)
+        self._passes = 0
+        self._ran: dict[Thread, int] = {}
+        self._marks: dict[Thread, bytes] = {}
         self._survey: dict[Thread, native.Spans] = {}
-        for _ in self._pass(self._survey, ENDLESS, 0):
-            pass
+        if self.is_spread:
+            self._marks = self._marks_of(self._surveyed())
+        self._survey = self._surveyed()
+
+    @property
+    def threads(self) -> int:
+        return sum(map(bool, self._ran.values()))
+
+    def count_of(self, least: int) -> int:
+        """At most how many calls are that long or longer."""
+        return sum(_too_short(self._survey)[bisect_right(LENGTHS, least) - 1 :])
 
     def least_for(self, most: int) -> int:
         """The smallest round length that no more than `most` calls reach."""
@@ -91,18 +110,34 @@ class Timeline:
         self.too_short = sum(_too_short(drawn))
         self.too_deep = sum(spans.too_deep for spans in drawn.values())
 
+    def _surveyed(self) -> dict[Thread, native.Spans]:
+        spans: dict[Thread, native.Spans] = {}
+        for _ in self._pass(spans, ENDLESS, 0):
+            pass
+        return spans
+
+    def _marks_of(self, survey: dict[Thread, native.Spans]) -> dict[Thread, bytes]:
+        """No time follows a thread's last instructions. They get 1 ns each, if it lived so long."""
+        ends = {thread[:2]: thread.end for thread in self._context.session.threads}
+        found = {thread: spans.take_marks() for thread, spans in survey.items()}
+        for thread, marks in found.items():
+            if marks:
+                count, time = _MARK.unpack(marks[-_MARK.size :])
+                end = min(time + self._ran[thread] - count, ends.get(thread) or ENDLESS, ENDLESS)
+                found[thread] += _MARK.pack(self._ran[thread], max(end, time + 1) & ENDLESS)
+        return found
+
     def _pass(
         self, spans: dict[Thread, native.Spans], least: int, depth: int
     ) -> Iterator[Begin | End | Break]:
         """Decode the session, and leave each thread's spans in `spans`."""
-        context, is_survey = self._context, spans is self._survey
+        context = self._context
         stacks: dict[Thread, ThreadStack] = {}
-        progress = self._half(0 if is_survey else 1)
+        progress = self._share_of_progress()
         for part, _, ran, gaps in slices(context, native.MODE_CALLS, None, progress):
             thread = part.pid, part.tid
             if thread not in stacks:
-                callers = None if is_survey else self._survey[thread].callers
-                spans[thread] = self._new_spans(least, depth, callers)
+                spans[thread] = self._new_spans(thread, least, depth)
                 stacks[thread] = ThreadStack(context, part, spans=spans[thread])
             stacks[thread].begin(part)
             for gap in gaps:
@@ -116,10 +151,11 @@ class Timeline:
             stack.engine.clear()
             yield from self._taken(thread, spans[thread])
         self.extent = max((own.position for own in spans.values()), default=0)
-        self.instructions = sum(stack.instructions for stack in stacks.values())
+        self._ran = {thread: stack.instructions for thread, stack in stacks.items()}
+        self.instructions = sum(self._ran.values())
         self.guesses = sum(stack.engine.guesses for stack in stacks.values())
 
-    def _new_spans(self, least: int, depth: int, callers: list[list[int]] | None) -> native.Spans:
+    def _new_spans(self, thread: Thread, least: int, depth: int) -> native.Spans:
         return native.Spans(
             self._numbers,
             self._numbers.clock,
@@ -130,7 +166,9 @@ class Timeline:
             draws_waits=self.has_waits,
             by_time=self.by_time,
             origin=self._origin,
-            callers=callers,
+            callers=self._survey[thread].callers if self._survey else None,
+            notes_marks=self.is_spread and not self._marks,
+            marks=self._marks.get(thread, b""),
         )
 
     def _taken(
@@ -153,10 +191,12 @@ class Timeline:
             return "[not traced]"
         return "[interrupted]" if subject == native.SPAN_INTERRUPTION else "[system call]"
 
-    def _half(self, which: int) -> Progress | None:
+    def _share_of_progress(self) -> Progress | None:
+        which, passes = self._passes, 2 + self.is_spread
+        self._passes += 1
         if not (progress := self._progress):
             return None
-        return lambda done, total: progress((which * total + done) // 2, total)
+        return lambda done, total: progress((which * total + done) // passes, total)
 
 
 def origin_of(context: SessionContext) -> int:

@@ -44,6 +44,12 @@ def progress(
             _draw("")
 
 
+def erase() -> None:
+    """Clear the line, for a message in the midst of the work."""
+    if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        _draw("")
+
+
 def exit_on_termination() -> None:
     """Turn SIGTERM and SIGHUP into an exit, so that work in progress is removed."""
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -163,7 +163,8 @@ class Spans:
 
     A position is the thread's instructions, plus its waits of `least_wait` or more if it
     `draws_waits`. `by_time`, it is the nanoseconds since `origin`. Given the `callers` of an
-    earlier pass, it opens each of them at the start of the stack that returned to it.
+    earlier pass, it opens each of them at the start of the stack that returned to it. Given the
+    `marks` that one noted, it spreads the time between each two over their instructions.
     """
 
     callers: list[list[int]]
@@ -182,7 +183,12 @@ class Spans:
         by_time: bool = False,
         origin: int = 0,
         callers: list[list[int]] | None = None,
+        notes_marks: bool = False,
+        marks: bytes = b"",
     ) -> None: ...
+    def take_marks(self) -> bytes:
+        """Each Mark, of stacks/spans.h."""
+
     def take(self) -> bytes:
         """Each SpanEvent since the last call, or at the end each SpanRow, of stacks/spans.h."""
 

@@ -34,9 +34,11 @@ FORMATS = {
     "perfetto": Format(
         "A timeline of calls, for ui.perfetto.dev",
         ".pftrace",
-        ("start", "end", "min_duration", "inline"),
+        ("start", "end", "min_duration", "inline", "one_clock"),
     ),
-    "folded": Format("Stacks, for flame graphs and speedscope", ".folded", ("jobs", "inline")),
+    "folded": Format(
+        "Stacks, for flame graphs and speedscope", ".folded", ("jobs", "inline", "min_share")
+    ),
     "lcov": Format("Line and branch coverage, for genhtml", ".info", ("binary", "jobs"), True),
     "drcov": Format("Block coverage, for Lighthouse and the like", ".drcov", ("jobs",), True),
     "bolt": Format("A profile, for perf2bolt", ".bolt", ("binary", "jobs")),
@@ -71,12 +73,16 @@ def export(
     binary: str | os.PathLike[str] | None = None,
     jobs: int | None = None,
     inline: bool = False,
+    one_clock: bool = False,
+    min_share: float | None = None,
     progress: Callable[[int, int | None], None] | None = None,
+    warn: Callable[[str], None] | None = None,
 ) -> Exported:
     """Write a session, or for coverage several, as `output`. It appears only when it is whole.
 
     `force` replaces a file, or a directory that an export made. `FORMATS` lists the options that
-    each format takes, and any other is refused.
+    each format takes, and any other is refused. `warn` is given a message before a huge export is
+    written, and may raise to prevent it.
     """
     options = Options(
         start,
@@ -85,6 +91,8 @@ def export(
         None if binary is None else os.fspath(binary),
         jobs,
         inline or None,
+        one_clock or None,
+        min_share,
     )
     if isinstance(sessions, Session | str | os.PathLike):
         sessions = [sessions]
@@ -98,13 +106,24 @@ def export(
     room = "raw" if FORMATS[format].suffix is None else "decoded"
     exporter = cast(Exporter, importlib.import_module(f"{__name__}.{room}.{format}"))
     with staged(final, directory=FORMATS[format].suffix is None, force=force) as path:
-        request = Request(loaded, path, final, options, progress)
+        request = Request(loaded, path, final, options, progress, warn)
+        if room == "raw":
+            _expect_copies(request)
         command = exporter.write(request)
     lossy = (session.path for session in loaded if not session.complete)
     notes = [f"{path} is incomplete: see `ptcap info`" for path in lossy]
     notes += [note for session in loaded for note in _damage_notes(session)] + request.notes
     files = sorted(p for p in final.rglob("[!.]*") if p.is_file()) if final.is_dir() else [final]
     return Exported(final, files, notes, command)
+
+
+def _expect_copies(request: Request) -> None:
+    session = request.session
+    images = {mapping.image for mapping in session.mappings if mapping.image}
+    sizes = [stream.size for stream in session.streams]
+    # Much of a compiler's image is holes.
+    sizes += [min(s.st_size, s.st_blocks * 512) for s in map(os.stat, images)]
+    request.expect(sum(sizes), "it holds the whole trace and its code, so for less, record less")
 
 
 def _damage_notes(session: Session) -> list[str]:
@@ -142,3 +161,7 @@ def _check(name: str, sessions: int, options: Options) -> None:
             raise UsageError(f"{name} does not take {flag}", remedy=f"it is for {takers}")
     if options.jobs is not None and options.jobs < 1:
         raise UsageError(f"--jobs is {options.jobs}", remedy="give 1 or more")
+    if options.min_share is not None and not 0 <= options.min_share <= 100:
+        raise UsageError(
+            f"--min-share is {options.min_share}", remedy="give a percentage, from 0 to 100"
+        )

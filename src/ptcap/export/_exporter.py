@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ptcap.reader.session.directory import Session
+from ptcap.units import format_size
+
+HUGE = 256 << 20
 
 
 class Options(NamedTuple):
@@ -20,6 +23,8 @@ class Options(NamedTuple):
     binary: str | None = None
     jobs: int | None = None
     inline: bool | None = None
+    one_clock: bool | None = None
+    min_share: float | None = None
 
 
 @dataclass
@@ -35,12 +40,18 @@ class Request:
     output: Path
     options: Options
     progress: Callable[[int, int | None], None] | None = None
+    warn: Callable[[str], None] | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def session(self) -> Session:
         """The only one, for a format that does not merge."""
         return self.sessions[0]
+
+    def expect(self, size: int, remedy: str) -> None:
+        """Say how much is about to be written, and how to get less."""
+        if size >= HUGE and self.warn:
+            self.warn(f"this export will take about {format_size(size)}; {remedy}")
 
     def quoted(self, name: str = "") -> str:
         """The output, or a file in it, as a shell word."""

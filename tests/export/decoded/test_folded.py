@@ -73,3 +73,20 @@ def test_a_recording_that_cannot_serve_names_the_option(format, tmp_path):
     with pytest.raises(ptcap.SessionError, match="no instructions that decode; `ptcap report`"):
         export(format, without_code, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("run", "share"), [("family", 0.5), ("family", 100), ("deep", 0.01)])
+def test_small_calls_are_summed_and_the_rest_keep_their_totals(run, share, tmp_path):
+    session = record(CENSUS, "-O2", run).session
+    whole = stacks(export("folded", session, tmp_path / "whole"))
+    exported = export("folded", session, tmp_path / "few", min_share=share)
+    few, inclusive, kept = stacks(exported), Counter(), Counter()
+    for rows, sums in ((whole, inclusive), (few, kept)):
+        for frames, count in rows:
+            most = 2 if "_dl_start" in frames else 20  # the loader has two functions of one name
+            sums.update({tuple(frames[:depth]): count for depth in range(most)})
+    least = inclusive[()] * share / 100
+    assert {path: count for path, count in kept.items() if folded.SMALL not in path} == {
+        path: count for path, count in inclusive.items() if count >= least
+    }
+    assert f"{own(few)[folded.SMALL] / inclusive[()]:.1%} in all" in exported.notes[0]

@@ -191,3 +191,45 @@ def test_waits_gaps_and_odd_names_on_hardware_without_other_processes(tmp_path):
 def test_a_bad_window_is_refused(options, message, tmp_path):
     with pytest.raises(ptcap.UsageError, match=message):
         export("perfetto", sessions.scripted(tmp_path / "s"), tmp_path / "out", **options)
+
+
+def test_on_one_clock_a_process_follows_the_one_that_it_waited_for(tmp_path):
+    with ptcap.run(["sh", "-c", "sleep 0.05; /bin/true; exit"], backend="software") as session:
+        apart, notes = drawn(session, tmp_path, min_duration="20us")
+        assert "3 threads do not line up; --one-clock" in notes
+        slices, notes = drawn(session, tmp_path, min_duration="20us", one_clock=True)
+        assert "overhead of tracing" in notes
+        _, sleep, true = session.processes
+    assert min(one.ts for one in apart if one.tid == true.pid) < 10_000_000
+    first, second = ([one for one in slices if one.tid == p.pid] for p in (sleep, true))
+    assert 50_000_000 < max(one.ts + one.dur for one in first) < min(one.ts for one in second)
+    assert max(one.dur for one in first if one.category == "wait") >= 50_000_000
+
+
+def test_on_one_clock_time_is_spread_over_instructions(tmp_path):
+    recording = Recording(tmp_path / "s", config=TSC | BRANCH)
+    recording.origin.backend, recording.origin.engine = "software", "translator"
+    recording.code(sessions.CODE, bytes.fromhex("90 e804000000 0f05 0f05 90 90 c3"))
+    recording.names({"outer": (sessions.CODE, 10), "inner": (sessions.CODE + 10, 3)})
+    tracer = Tracer()
+    tracer.enable(sessions.CODE)
+    tracer.ret(sessions.CODE + 6)
+    tracer.wait(6000)
+    tracer.disable()
+    tracer.stamp()
+    tracer.wait(500)
+    tracer.enable(sessions.CODE + 8)
+    tracer.disable()
+    slices, _ = drawn(recording.trace(tracer.data).session(), tmp_path, one_clock=True)
+    assert [(one.name, one.ts, one.dur) for one in slices] == [
+        ("outer", 0, 6501),
+        ("inner", 2000, 3000),
+        ("[system call]", 6000, 500),
+    ]
+
+
+def test_one_clock_needs_times_and_changes_none_that_were_measured(tmp_path):
+    session = sessions.scripted(tmp_path / "s")
+    assert drawn(session, tmp_path, one_clock=True) == drawn(session, tmp_path)
+    with pytest.raises(ptcap.SessionError, match="no clock in common"):
+        drawn(record(CENSUS, "-O2", "nap", preset="coverage").session, tmp_path, one_clock=True)

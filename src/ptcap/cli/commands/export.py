@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ptcap.cli import _show
-from ptcap.cli._progress import exit_on_termination, progress
+from ptcap.cli._progress import erase, exit_on_termination, progress
 from ptcap.errors import UsageError
 from ptcap.export import FORMATS, Exported, export
 from ptcap.text import plural
@@ -46,6 +46,13 @@ Examples:
 @click.option("--start", metavar="TIME", help="perfetto: leave out what is before this.")
 @click.option("--end", metavar="TIME", help="perfetto: leave out what is after this.")
 @click.option("--min-duration", metavar="TIME", help="perfetto: leave out shorter calls.")
+@click.option("--one-clock", is_flag=True, help="perfetto: line up a software trace's threads.")
+@click.option(
+    "--min-share",
+    type=click.FloatRange(0, 100),
+    metavar="PERCENT",
+    help="folded: sum up the calls that have less of the instructions.",
+)
 @click.option("--inline", is_flag=True, help="perfetto, folded: show inlined calls as frames.")
 @click.option("--binary", metavar="NAME", help="bolt, lcov: the program or library to cover.")
 @click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Decode on N cores.")
@@ -88,5 +95,9 @@ def command(
 def _export(
     format: str, sessions: tuple[str, ...], output: Path, quiet: bool, options: dict[str, Any]
 ) -> Exported:
+    def warn(message: str) -> None:
+        erase()
+        _show.echo_lines([f"ptcap: {message}"], err=True)
+
     with progress("exporting", quiet=quiet) as update:
-        return export(format, sessions, output, progress=update, **options)
+        return export(format, sessions, output, progress=update, warn=warn, **options)

@@ -19,6 +19,7 @@ from ptcap.export.decoded import decoding
 from ptcap.reader.session.directory import Session
 from ptcap.text import plural, printable
 
+BYTES_FOR_A_LINE = 12
 _SYSTEM_LIBRARY = re.compile(r"(/usr)?/lib(32|64)?/|\[")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -55,6 +56,9 @@ def write(request: Request) -> str:
     for source in sources.values():
         _settle(source)
     listed = {path: source for path, source in sources.items() if source.lines}
+    size = sum(len(source.lines) + 2 * len(source.branches) for source in listed.values())
+    size = size * BYTES_FOR_A_LINE + sum(2 * len(n) for s in listed.values() for n in s.starts)
+    request.expect(size, "for less, choose one image with --binary")
     with request.path.open("w", encoding="utf-8", errors="surrogateescape") as output:
         for path, source in sorted(listed.items()):
             output.writelines(f"{line}\n" for line in _record(path, source))

@@ -9,7 +9,7 @@ from ptcap.answers.timeline import LEAST_SOFTWARE_WAIT, Begin, Break, End, Threa
 from ptcap.decode import Function, Gaps
 from ptcap.decode.model import KEPT_GAPS, guess_note
 from ptcap.decode.stacks.thread_stack import ENDLESS
-from ptcap.errors import UsageError
+from ptcap.errors import SessionError, UsageError
 from ptcap.export._exporter import Request
 from ptcap.export.decoded import decoding
 from ptcap.export.decoded.perfetto_protobuf import TraceWriter
@@ -20,6 +20,7 @@ from ptcap.units import parse_time
 
 MOST_CALLS = 200_000  # without --min-duration
 MAX_DEPTH = 500  # Perfetto nests no more than 512 slices
+BYTES_FOR_A_CALL = 53  # its two events
 REMEMBERED_EVENTS = 1 << 16
 
 
@@ -33,7 +34,13 @@ def write(request: Request) -> str:
             f"--start {_spelled(start)} is not before --end {_spelled(end)}",
             remedy="both count from the beginning of the trace",
         )
-    timeline = Timeline(session, start, end, request.progress, bool(options.inline))
+    if options.one_clock and session.times == "none":
+        raise SessionError(
+            f"{session.path} has no times, so its threads have no clock in common",
+            remedy="record with --preset default",
+        )
+    views = bool(options.inline), bool(options.one_clock)
+    timeline = Timeline(session, start, end, request.progress, *views)
     decoding.require_instructions(session, timeline.instructions > 0)
     if start > timeline.extent:
         raise UsageError(
@@ -42,6 +49,8 @@ def write(request: Request) -> str:
         )
     if options.min_duration is None:
         least = timeline.least_for(MOST_CALLS)
+    remedy = "for less, raise --min-duration, or narrow it with --start and --end"
+    request.expect(timeline.count_of(least) * BYTES_FOR_A_CALL, remedy)
 
     with request.path.open("wb") as file:
         drawing = _Drawing(session, file)
@@ -110,6 +119,15 @@ class _Drawing:
 
 def _note_layout(request: Request, timeline: Timeline) -> None:
     session = request.session
+    if timeline.is_spread:
+        request.notes += [
+            "all threads are on one clock, whose times include the overhead of tracing",
+            "between system calls and the tracer's looks, 1 ms or more apart, times are estimated "
+            "from instruction counts",
+        ]
+        if session.config.filter:
+            request.notes.append("time spent outside --filter is spread over the calls around it")
+        return
     if timeline.by_time:
         if not session.config.cyc:
             request.notes.append(
@@ -128,6 +146,10 @@ def _note_layout(request: Request, timeline: Timeline) -> None:
     else:
         request.notes.append(
             f"a trace without times is {layout}; to see waits, record with --preset default"
+        )
+    if timeline.threads > 1 and session.times == "inflated":
+        request.notes.append(
+            f"the {timeline.threads:,} threads do not line up; --one-clock puts them on one clock"
         )
 
 

@@ -71,20 +71,26 @@ PyTypeObject TallyType = {
 
 static PyObject *spans_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    static char *names[] = {"number_of",  "clock",       "as_rows", "least",  "deepest", "window",
-                            "least_wait", "draws_waits", "by_time", "origin", "callers", NULL};
+    static char *names[] = {"number_of", "clock",       "as_rows",     "least",   "deepest",
+                            "window",    "least_wait",  "draws_waits", "by_time", "origin",
+                            "callers",   "notes_marks", "marks",       NULL};
     SpansObject *self = (SpansObject *)type->tp_alloc(type, 0);
     PyObject *number_of, *callers = Py_None;
+    const Mark *marks = NULL;
+    Py_ssize_t size = 0;
 
     if (!self)
         return NULL;
     Spans *spans = &self->spans;
     spans->deepest = spans->last = UINT64_MAX;
     if (PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "O(KKKKK)|pKK(KK)KppKO", names, &number_of, &spans->clock.shift,
+            arguments, keywords, "O(KKKKK)|pKK(KK)KppKOpy#", names, &number_of, &spans->clock.shift,
             &spans->clock.mult, &spans->clock.zero, &spans->clock.cycles, &spans->clock.mask,
             &spans->as_rows, &spans->least, &spans->deepest, &spans->first, &spans->last,
-            &spans->least_wait, &spans->draws_waits, &spans->by_time, &spans->origin, &callers)) {
+            &spans->least_wait, &spans->draws_waits, &spans->by_time, &spans->origin, &callers,
+            &spans->notes_marks, &marks, &size)) {
+        for (size_t index = 0; index < size / sizeof(Mark); index++)
+            APPEND(&spans->marks, Mark, marks[index].instructions, marks[index].time);
         spans->clock.shift %= 64;
         spans->number_of = Py_NewRef(number_of);
         spans->draws_callers = PyList_Check(callers);
@@ -104,6 +110,11 @@ static PyObject *spans_take(SpansObject *self, PyObject *Py_UNUSED(arguments))
     return buffer_take(&self->spans.kept);
 }
 
+static PyObject *take_marks(SpansObject *self, PyObject *Py_UNUSED(arguments))
+{
+    return buffer_take(&self->spans.marks);
+}
+
 static PyObject *too_short(SpansObject *self, PyObject *Py_UNUSED(arguments))
 {
     return PyBytes_FromStringAndSize((char *)self->spans.too_short, sizeof self->spans.too_short);
@@ -121,6 +132,7 @@ PyTypeObject SpansType = {
     .tp_methods =
         (PyMethodDef[]){
             {"take", (PyCFunction)spans_take, METH_NOARGS, NULL},
+            {"take_marks", (PyCFunction)take_marks, METH_NOARGS, NULL},
             {"too_short", (PyCFunction)too_short, METH_NOARGS, NULL},
             {0},
         },

@@ -14,6 +14,7 @@ void spans_free(Spans *spans)
     table_free(&spans->numbers);
     buffer_free(&spans->open);
     buffer_free(&spans->kept);
+    buffer_free(&spans->marks);
 }
 
 static uint64_t nanoseconds(const Spans *spans, uint64_t tsc)
@@ -30,6 +31,22 @@ static uint64_t distance(uint64_t from, uint64_t to)
     return to > from ? to - from : 0;
 }
 
+/* The time, if the instructions between two marks all took equally long. */
+static uint64_t spread_time(Spans *spans)
+{
+    const Mark *marks = ITEMS(&spans->marks, Mark);
+    size_t count = spans->notes_marks ? 0 : LENGTH(&spans->marks, Mark);
+
+    if (!count)
+        return spans->now.time;
+    while (spans->mark + 1 < count && marks[spans->mark + 1].time <= spans->now.time)
+        spans->mark++;
+    Mark last = marks[spans->mark], next = marks[Py_MIN(spans->mark + 1, count - 1)];
+    uint64_t all = distance(last.instructions, next.instructions);
+    unsigned __int128 done = Py_MIN(distance(last.instructions, spans->now.instructions), all);
+    return last.time + (all ? done * distance(last.time, next.time) / all : 0);
+}
+
 void spans_move(Spans *spans, uint64_t instructions, uint64_t tsc)
 {
     Moment *now = &spans->now;
@@ -37,9 +54,11 @@ void spans_move(Spans *spans, uint64_t instructions, uint64_t tsc)
     if (tsc > spans->tsc) {
         spans->tsc = tsc;
         now->time = Py_MAX(now->time, nanoseconds(spans, tsc));
+        if (spans->notes_marks)
+            APPEND(&spans->marks, Mark, instructions, now->time);
     }
     now->instructions = instructions;
-    now->position = spans->by_time ? distance(spans->origin, now->time)
+    now->position = spans->by_time ? distance(spans->origin, spread_time(spans))
                                    : instructions + (spans->draws_waits ? now->waited : 0);
 }
 
@@ -192,6 +211,8 @@ uint32_t spans_leave(Spans *spans, unsigned flags)
 
 void spans_wait(Spans *spans, bool was_interrupted, uint64_t earlier_tsc, uint64_t tsc)
 {
+    if (spans->notes_marks || spans->marks.size)
+        spans_move(spans, spans->now.instructions, earlier_tsc);
     Moment began = spans->now;
     uint64_t since = spans->by_time ? began.time : nanoseconds(spans, earlier_tsc);
     uint64_t wait = since ? distance(since, nanoseconds(spans, tsc)) : 0;

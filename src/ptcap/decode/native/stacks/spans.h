@@ -22,6 +22,11 @@ typedef struct {
     uint64_t waited, gaps;       /* so far */
 } Moment;
 
+/* The thread had run this many instructions when the time moved on to this. */
+typedef struct {
+    uint64_t instructions, time;
+} Mark;
+
 typedef struct {
     int64_t kind, subject, depth, flags; /* a gap's subject is its index in the log */
     uint64_t instructions, time, position;
@@ -40,7 +45,7 @@ typedef struct {
 typedef struct {
     PyObject *number_of; /* gives a function's number, or SPAN_UNWANTED */
     PyObject *callers;   /* for each start of the stack, a list of the callers that were found */
-    int as_rows, draws_callers, draws_waits, by_time;
+    int as_rows, draws_callers, draws_waits, by_time, notes_marks;
     unsigned long long least, deepest, first, last; /* the filter: length, depth and window */
     unsigned long long origin;                      /* the time of position 0 */
     unsigned long long least_wait;
@@ -52,6 +57,8 @@ typedef struct {
     uint64_t tsc;
     Table numbers;
     Buffer open, kept;
+    Buffer marks; /* being noted, or from an earlier pass */
+    size_t mark;  /* the last one that has been reached */
     size_t begun; /* of the open spans */
     uint32_t entered;
     Py_ssize_t starts;
