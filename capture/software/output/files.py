@@ -93,12 +93,10 @@ class Output:
     def new_log(self, pid: int, tid: int, ranges: Callable[[], bytes]) -> Log:
         """The log of a thread. `ranges` gives its process's filter, packed for the encoder."""
 
-        def send(entries: Entries, give_back: Callable[[], None] | None) -> None:
+        def send(entries: Entries) -> None:
             self._submit(self._streams.add, pid, tid, entries, ranges(), self._has_generated)
-            if give_back:
-                self._worker.always(give_back)
 
-        return Log(send, _RING_BATCH if self._job.options.last else _BATCH)
+        return Log(send, self._worker.always, _RING_BATCH if self._job.options.last else _BATCH)
 
     def named(self, pid: int, tid: int, name: bytes, *, exec: bool = False) -> None:
         self._write(writer.comm(self._now(pid, tid), name, exec=exec))

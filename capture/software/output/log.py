@@ -40,8 +40,12 @@ class Log:
     """One thread's entries, on their way to `send` in lots of about `batch` bytes."""
 
     def __init__(
-        self, send: Callable[[Entries, Callable[[], None] | None], None], batch: int
+        self,
+        send: Callable[[Entries], None],
+        once_encoded: Callable[[Callable[[], None]], None],
+        batch: int,
     ) -> None:
+        self.once_encoded = once_encoded  # calls a function when all that was sent is done with
         self._batch = batch
         self.running = False  # whether the last entry leaves the thread in user mode
         self.unsent = bytearray()
@@ -53,15 +57,15 @@ class Log:
         if len(self.unsent) >= self._batch:
             self.flush()
 
-    def lend(self, entries: memoryview, give_back: Callable[[], None]) -> None:
-        """Pass on many entries with no copy. `give_back` is called from the encoder's thread."""
+    def lend(self, entries: Entries) -> None:
+        """Pass on many entries with no copy. They must stay as they are, until `once_encoded`."""
         self.flush()
-        self._send(entries, give_back)
+        self._send(entries)
 
     def flush(self) -> None:
         if self.unsent:
             entries, self.unsent = self.unsent, bytearray()
-            self._send(entries, None)
+            self._send(entries)
 
     def reached(self, ip: int, outcomes: int = 0) -> None:
         """The thread has come to `ip`, past the conditional branches in `outcomes`."""

@@ -94,7 +94,7 @@ class Streams:
             return
         ring = stream.ring = stream.ring or _Ring()
         own = _native.births_in(entries) if has_births else _NO_BIRTHS
-        births, ring.births = own | ring.births, own
+        births, ring.births = own | ring.births, own or ring.births
         for packets, beside in self._encode(stream, entries, ranges):
             ring.add(bytes(packets[-self._last :]), beside, births, self._last)
 

@@ -32,7 +32,7 @@ from ptcap.capture.software.tracing.stop_all import Hold
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.syscalls import AS_ROOT, GRACE, ON_HARDWARE, Obstacle
 from ptcap.capture.software.tracing.tasks import Tasks
-from ptcap.capture.software.tracing.timestamps import Timestamps
+from ptcap.capture.software.tracing.timestamps import PERIOD, Timestamps
 from ptcap.capture.software.translator import recovery
 from ptcap.capture.software.translator.engine import Translator, is_gated
 from ptcap.capture.software.translator.library import Library
@@ -78,6 +78,7 @@ class PtraceLoop:
         self._timestamps = Timestamps(self.threads, output)
         self._postponed: set[Thread] = set()
         self._unvetted: set[int] = set()
+        self._wait = GRACE  # seconds for which the next stop is waited for
         self._last_event = (0, 0)
         self._settled: Thread | None = None  # whose state is sound, whatever fails meanwhile
 
@@ -99,7 +100,7 @@ class PtraceLoop:
     def service(self) -> float:
         """Handle events for a while, and return how long the caller may sleep."""
         deadline = time.monotonic() + _TURN
-        while event := self._stops.next(GRACE, many=len(self.threads) > 1):
+        while event := self._next_stop():
             self._last_event = event
             self._handle(*event)
             if time.monotonic() > deadline:
@@ -116,7 +117,12 @@ class PtraceLoop:
         if self._target.pid in self.departures.pids and self._target.mode != "run":
             self._target.poll()
         patience = min(self._repairs.expire(), self._timestamps.take())
-        return 0 if event or self._postponed else patience
+        self._wait = min(patience, PERIOD)
+        return 0 if event or self._postponed else patience - self._wait
+
+    def _next_stop(self) -> tuple[int, int] | None:
+        seconds = GRACE if self._postponed else self._wait
+        return self._stops.next(seconds, many=len(self.threads) > 1)
 
     def flush(self) -> None:
         """Send all that the stopped threads have logged to the encoder."""

@@ -10,8 +10,8 @@ from ptcap.capture.software.output.files import Output
 from ptcap.capture.software.output.log import Kind
 from ptcap.capture.software.thread import InCache, Thread
 
-# Seconds of sleep, after the millisecond in which the tracer has waited for a stop.
-_WHILE_RUNNING, _WHILE_IDLE = 0.001, 0.009
+# Seconds between looks. Waking the tracer for one costs the target about 50 microseconds.
+PERIOD, _WHILE_IDLE = 0.004, 0.01
 _SECONDS_FOR_A_THREAD = 0.0001  # so that looking at thousands takes a small share of the time
 
 
@@ -35,7 +35,7 @@ class Timestamps:
                 position = len(thread.area.entries())
                 seen[tid], (earlier, before) = (state, position), self._seen.get(tid, (None, 0))
                 if position != (before if earlier is state else 0):
-                    pause = _WHILE_RUNNING
+                    pause = PERIOD
                     if is_safe and thread.log.stamped < self._last_look:
                         state.notes.append((position, Kind.TIME, tsc))
         self._seen, self._last_look = seen, tsc

@@ -120,18 +120,18 @@ def recover(thread: Thread, state: InCache) -> At:
 
 def take_entries(thread: Thread, state: InCache, entries: memoryview) -> None:
     """Move entries from the thread's area to its log."""
-    done = 0
+    log, done, is_lent = thread.log, 0, len(entries) >= _WORTH_LENDING
+    take = log.lend if is_lent else log.extend
     for position, kind, tsc in state.notes:
-        thread.log.extend(entries[done:position])
-        thread.log.note(kind, tsc)
+        take(entries[done:position])
+        log.note(kind, tsc)
         done = position
-    if len(entries) - done < _WORTH_LENDING:
-        thread.log.extend(entries[done:])
-        return
-    assert thread.process.cache
-    assert thread.area
-    area, thread.area = thread.area, None
-    thread.log.lend(entries[done:], thread.process.cache.home.areas.release(area))
+    take(entries[done:])
+    if is_lent:
+        assert thread.process.cache
+        assert thread.area
+        area, thread.area = thread.area, None
+        log.once_encoded(thread.process.cache.home.areas.release(area))
 
 
 def _leave_trap_routine(thread: Thread, home: int, slots: memoryview) -> int:

@@ -98,7 +98,6 @@ static void disable(struct state *s, bool async)
 HOT void add_outcomes(struct state *s, unsigned count, unsigned last)
 {
     s->tnt = s->tnt << count | last;
-    s->tnt_count += count;
 }
 
 HOT void push_return(struct encoder *e, struct state *s, uint64_t address)
@@ -177,12 +176,8 @@ HOT void put_target_with_pointer(struct encoder *e, struct state *s, struct job 
 
 HOT void put_tnt_batch(struct state *s)
 {
-    if (s->tnt_count < TNT_BATCH)
-        return;
-    for (int packet = 0; packet < TNT_BATCH / 6; packet++) {
-        s->tnt_count -= 6;
-        *s->out++ = 0x80 | (s->tnt >> s->tnt_count & 0x3f) << 1;
-    }
+    if (UNLIKELY(s->tnt >> TNT_BATCH))
+        put_full_tnts(s, TNT_BATCH / 6);
 }
 
 static void follow_branch(struct encoder *e, struct job *job, const uint8_t *entry)

@@ -9,6 +9,7 @@
 
 #define RETURN_DEPTH 64 /* the hardware's, and all that libipt keeps */
 #define PSB_PERIOD 4096
+#define NO_OUTCOMES 1
 #define SPARE_CALLS 256 /* for which a job needs room */
 
 struct range {
@@ -20,8 +21,7 @@ struct state {
     bool running; /* whether the thread is in user mode */
     bool enabled; /* whether decoders take it to be: PacketEn */
     uint64_t ip, last_ip;
-    uint64_t tnt; /* branch outcomes not yet written, the oldest in bit tnt_count - 1 */
-    unsigned tnt_count;
+    uint64_t tnt; /* branch outcomes not yet written, below a stop bit, as in a packet */
     unsigned return_top, return_count;
     uint8_t *out;
     struct call *call; /* the newest in `calls` */

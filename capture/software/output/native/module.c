@@ -17,6 +17,7 @@ static PyObject *new_encoder(PyObject *Py_UNUSED(module), PyObject *args)
         .timed = timed,
         .compress_returns = compress_returns,
         .filtered = filtered,
+        .state.tnt = NO_OUTCOMES,
         .written = written,
     };
 

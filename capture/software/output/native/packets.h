@@ -13,6 +13,7 @@ enum { IP_FULL = 6 }; /* the forms 1 to 3 hold the low 2, 4 and 6 bytes */
 #define PSBEND 0x2302
 
 #define HOT static inline __attribute__((always_inline))
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 /* Writes the low `size` bytes of `value`. There is always room for all eight. */
 HOT void put(struct state *s, uint64_t value, unsigned size)
@@ -21,38 +22,40 @@ HOT void put(struct state *s, uint64_t value, unsigned size)
     s->out += size;
 }
 
-/* Writes a short TNT packet if there are six outcomes for it. A branch here would mispredict. */
-HOT void put_full_tnt(struct state *s)
+/* Writes the oldest outcomes in so many full TNT packets. There must be enough. */
+HOT void put_full_tnts(struct state *s, unsigned packets)
 {
-    bool full = s->tnt_count >= 6;
+    unsigned left = 63 - __builtin_clzll(s->tnt);
 
-    s->tnt_count -= 6 * full;
-    *s->out = 0x80 | (s->tnt >> s->tnt_count & 0x3f) << 1;
-    s->out += full;
+    for (; packets; packets--) {
+        left -= 6;
+        *s->out++ = 0x80 | (s->tnt >> left & 0x3f) << 1;
+    }
+    s->tnt = 1ull << left | (s->tnt & ((1ull << left) - 1));
 }
 
 HOT void put_tnt(struct state *s)
 {
-    do
-        put_full_tnt(s);
-    while (s->tnt_count >= 6);
-    unsigned stop = 1u << s->tnt_count;
-
-    *s->out = (stop | (s->tnt & (stop - 1))) << 1;
-    s->out += s->tnt_count != 0;
-    s->tnt_count = 0;
+    while (UNLIKELY(s->tnt >> 7))
+        put_full_tnts(s, 1);
+    *s->out = s->tnt << 1;
+    s->out += s->tnt != NO_OUTCOMES;
+    s->tnt = NO_OUTCOMES;
 }
 
 HOT void put_address(struct state *s, unsigned opcode)
 {
     uint64_t changed = s->ip ^ s->last_ip;
-    unsigned form = 1 + (changed >> 16 != 0) + (changed >> 32 != 0);
 
-    if (form == 3 && (uint64_t)((int64_t)(s->ip << 16) >> 16) != s->ip) {
+    if (changed <= UINT32_MAX) {
+        unsigned is_far = changed > UINT16_MAX;
+
+        put(s, s->ip << 8 | (1 + is_far) << 5 | opcode, 3 + 2 * is_far);
+    } else if ((uint64_t)((int64_t)(s->ip << 16) >> 16) == s->ip) {
+        put(s, s->ip << 8 | 3 << 5 | opcode, 7);
+    } else {
         put(s, IP_FULL << 5 | opcode, 1);
         put(s, s->ip, 8);
-    } else {
-        put(s, s->ip << 8 | form << 5 | opcode, 1 + 2 * form);
     }
     s->last_ip = s->ip;
 }

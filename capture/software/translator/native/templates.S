@@ -54,8 +54,10 @@
     .set \name, . - \size
 .endm
 
+/* With a base register, AMD's cores can forward the last entry's store with no delay. */
 .macro log_index
-    mov rcx, gs:[SLOT_INDEX]
+    mov ecx, 0
+    mov rcx, gs:[rcx + SLOT_INDEX]
 .endm
 
 /* The entry counts from here on. */
