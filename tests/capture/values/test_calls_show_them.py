@@ -7,7 +7,9 @@ import pytest
 
 import ptcap
 from ptcap import decode
-from ptcap.reader.session.values import Pointer
+from ptcap.reader.files import checksum_of
+from ptcap.reader.session import layout
+from ptcap.reader.session.values import Pointer, thread_values, watched_in
 from tests.capture.software.helpers import record
 from tests.capture.values.helpers import FUNCTIONS, in_any_order, printed, program
 from tests.support import ptcap_command
@@ -23,6 +25,27 @@ def test_each_call_has_what_the_program_prints(case):
     session = record([program(), case], values=FUNCTIONS[case])
     names = [spec.partition("(")[0] for spec in FUNCTIONS[case]]
     rows = [[c.tid, name, c.arguments, c.result] for name in names for c in listed(session, name)]
+    assert in_any_order(rows) == in_any_order(printed(session))
+
+
+def test_strings_of_any_length_and_place():
+    session = record([program("-static"), "lengths"], values="skip")
+    rows = [[call.tid, "skip", [*call.arguments], call.result] for call in listed(session, "skip")]
+    assert rows == printed(session)
+
+
+def test_a_software_session_may_have_plain_records():
+    session = record([program("-static"), "recursion"], values="fibonacci")
+    packed = thread_values(session, session.target.pid, watched_in(session))
+    plain = session.path / f"trace/tid{session.target.pid}.values"
+    plain.write_bytes(b"".join(map(packed.records, range(packed.blocks))))
+    manifest = layout.read_manifest(session.path)
+    entry = next(file for file in manifest["files"] if file["file"].endswith("packed-values"))
+    entry.update(file=f"trace/{plain.name}", **checksum_of(plain)._asdict())
+    (session.path / layout.MANIFEST).unlink()
+    layout.write_manifest(session.path / layout.MANIFEST, manifest)
+    calls = listed(ptcap.load(session.path), "fibonacci")
+    rows = [[call.tid, "fibonacci", call.arguments, call.result] for call in calls]
     assert in_any_order(rows) == in_any_order(printed(session))
 
 

@@ -207,6 +207,19 @@ static void bad_pointers(void)
         exit(1);
 }
 
+/* Strings are copied by words where they can be. */
+static void lengths(void)
+{
+    static char pages[2 * 4096] __attribute__((aligned(4096)));
+
+    for (int length = 0; length < 260; length += length == 17 ? 229 : 1)
+        for (int start = 4096 - 18; start <= 4096; start++) {
+            for (int i = 0; i < 300; i++)
+                pages[start + i] = i == length ? 0 : 'a' + (start + i) % 26;
+            SAY("skip", "\"%.255s\", 0", "\"%.255s\"", pages + start, skip(pages + start, 0));
+        }
+}
+
 static volatile int stage;
 
 static void *unmap(void *page)
@@ -281,6 +294,7 @@ int main(int argc, char **argv)
     CASE("long_jumps", long_jumps());
     CASE("signals", signals());
     CASE("bad_pointers", bad_pointers());
+    CASE("lengths", lengths());
     CASE("unmapped", unmapped_by_another());
     CASE("contexts", contexts());
     CASE("numbers", many(false));

@@ -14,9 +14,10 @@
 #include "../../../../reader/native/packed_values.h"
 #include "log.h"
 
-#define FIRST_RESULT 254       /* the ids from here on are those of results */
-#define SAME_FRAME 1           /* in a record's word: the frame is that of an earlier record */
-#define WAITING_BITS (1 << 19) /* one for each 8 bytes of 4 MiB of stack */
+#define FIRST_RESULT 254 /* the ids from here on are those of results */
+#define SAME_FRAME 1     /* in a record's word: the frame is that of an earlier record */
+#define USUAL_VALUES (VALUES_HEAD + 8) /* the size of an entry with one word */
+#define WAITING_BITS (1 << 19)         /* one for each 8 bytes of 4 MiB of stack */
 
 /* An entry that waits for the next, which tells whether its instruction ran. */
 struct held {
@@ -62,7 +63,8 @@ static inline bool set_waiting(struct values *state, uint32_t pointer, bool wait
     uint8_t *byte = &state->waiting[place / 8];
     bool was = *byte & bit;
 
-    *byte = (*byte & ~bit) | (waiting ? bit : 0);
+    if (was != waiting)
+        *byte ^= bit;
     return was;
 }
 
@@ -70,13 +72,17 @@ static inline bool set_waiting(struct values *state, uint32_t pointer, bool wait
 static inline __attribute__((always_inline)) void
 put_values(struct value_job *job, const uint8_t *entry, uint32_t size, uint64_t offset)
 {
-    uint64_t head = entry_word(entry, 0, size);
+    uint64_t head = word_of(entry);
     bool was_waiting = set_waiting(job->state, head >> 32, !is_result(head));
 
     if (is_result(head) && !was_waiting)
         return;
-    head = (head & ~0xffff00ull) | size << 8 | (was_waiting && !is_result(head) ? SAME_FRAME : 0);
-    job->out = pack_record(job->out, job->models, offset - job->key, head, entry, size);
+    uint64_t step = offset - job->key;
+
+    head |= was_waiting && !is_result(head) ? SAME_FRAME : 0;
+    job->out = size == USUAL_VALUES
+                   ? pack_record(job->out, job->models, step, head, entry, USUAL_VALUES)
+                   : pack_record(job->out, job->models, step, head, entry, size);
     job->key = offset;
     job->plain_size += sizeof offset + size;
 }

@@ -69,6 +69,30 @@
     jne 4f
     mov rdi, gs:[SLOT_STRING]
     add rdi, 4 + LONGEST_STRING
+    mov r10, 0x0101010101010101
+    mov r11, 0x8080808080808080
+7:  lea eax, [rsi + 8] /* a word at a time, short of the page's end and of the limit */
+    test eax, 0xff8
+    jz 2f
+    lea rax, [rcx + 8]
+    cmp rax, rdi
+    jg 2f
+    mov rdx, [rsi]
+    mov gs:[rcx + LOG_END], rdx
+    mov rax, rdx
+    sub rax, r10
+    not rdx
+    and rax, rdx
+    and rax, r11 /* the lowest bit left is in the first byte that is 0 */
+    jnz 8f
+    add rcx, 8
+    add rsi, 8
+    jmp 7b
+8:  rep bsf rax, rax
+    shr eax, 3
+    add rcx, rax
+    xor edx, edx /* STRING_WHOLE */
+    jmp 6f
 2:  movzx edx, byte ptr [rsi]
     test edx, edx
     jz 6f /* with STRING_WHOLE */
