@@ -21,21 +21,20 @@ class Census:
     ) -> tuple[int, int, int, _Costs, _Costs, bytes, bytes, bytes, tuple[list[bytes], ...]]:
         """The first fields of `census.ThreadCensus`."""
 
-_Slices = Generator[tuple[bytes, int]]
+_Slices = Generator[bytes]
 _Side = tuple[int, int, int]
 
 def compare_paths(
     old: _Slices,
     new: _Slices,
-    describe: Callable[[int, int, int], tuple[int, int, int]],
+    number_of: Callable[[int, int], int],
     meeting_of: Callable[[int], int],
     /,
 ) -> tuple[list[tuple[int, int, _Side, _Side]], bytes, int]:
-    """Compare two threads, given each slice's log of blocks and its instructions.
+    """Compare two threads, given each slice's steps. The caller keeps their graphs alive.
 
-    `describe` takes a block's graph, offset and shape. It gives the number of the branch that ends
-    it or 0, its size, and 1 for a call, 2 for a return or else 0. `meeting_of` gives the first
-    branch that all ways from a branch come to, or 0.
+    `number_of` takes a branch's graph and offset, and gives 0 for one that is not compared.
+    `meeting_of` gives the first branch that all ways from a branch come to, or 0.
 
     Gives the first parting of each kind: the branch, whether the paths rejoin, and on each side the
     instructions so far and the graph and offset that come next. Then words in threes, for how often

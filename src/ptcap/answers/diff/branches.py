@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ptcap.answers.diff.meetings import EXIT, Meetings
 from ptcap.decode import _native as native
-from ptcap.decode import x86
 from ptcap.decode.stacks.roles import role_of
 from ptcap.reader.model import is_generated
 
@@ -16,12 +15,9 @@ if TYPE_CHECKING:
     from ptcap.decode.model import Function, Image
     from ptcap.reader import Session
 
-PLAIN, CALLS, RETURNS = range(3)  # as in native/paths.c
-
 _SYSTEM = re.compile(
     r"(ld|ld-linux.*|ld-musl.*|lib(c|c\.musl.*|m|dl|rt|pthread))(-[\d.]+)?\.so[.\d]*|\[v(dso|syscall)\]"
 )
-_ENDINGS = {native.ENDS_CALL: CALLS, native.ENDS_INDIRECT_CALL: CALLS, native.ENDS_RETURN: RETURNS}
 
 
 class Branches:
@@ -40,20 +36,11 @@ class Branches:
     def __len__(self) -> int:
         return len(self._places)
 
-    def describe(self, graph: int, offset: int, shape: int) -> tuple[int, int, int]:
-        """A block, as `compare_paths` asks for it."""
-        region, (word_bits, count) = self.regions[graph], divmod(shape, 1 << 16)
-        codes = region.instructions(offset, count, word_bits)
-        if not codes:
-            return 0, 0, PLAIN
-        size, ending = sum(map(len, codes)), x86.scan_block(codes[-1], 1, word_bits)[1]
-        is_branch = native.ENDS_JUMP <= ending <= native.ENDS_INDIRECT_CALL
-        number = 0
-        if is_branch and self._counts(region.function_at(offset)):
-            number = self._number(
-                region.names.image, region.offset + offset + size - len(codes[-1])
-            )
-        return number, size, _ENDINGS.get(ending, PLAIN)
+    def number_of(self, graph: int, offset: int) -> int:
+        region = self.regions[graph]
+        if not self._counts(region.function_at(offset)):
+            return 0
+        return self._number(region.names.image, region.offset + offset)
 
     def meeting_of(self, branch: int) -> int:
         """Of the ways that either run took, the branch's nearest post-dominator, or 0."""

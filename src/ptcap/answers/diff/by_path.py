@@ -13,7 +13,6 @@ from ptcap.decode import _native as native
 from ptcap.decode.following import SessionContext
 from ptcap.decode.image_files import image_of
 from ptcap.decode.model import Function, Gaps, Image
-from ptcap.decode.records import RECORD
 from ptcap.decode.schedule import Progress, all_pieces, lazily
 from ptcap.decode.stacks.cursor import Cursor, Position
 from ptcap.decode.stacks.places import Frame, Places
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from ptcap.reader import Session
 
 _COUNT = struct.Struct("<3Q")
+_GAP = bytes(8)  # STEP_GAP, of steps.h
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def diff_paths(
     for tids in zip(runs[0].threads, runs[1].threads, strict=False):
         logs = [run.logs(tid) for run, tid in zip(runs, tids, strict=True)]
         partings, words, has_gap = compare_paths(
-            logs[0], logs[1], branches.describe, branches.meeting_of
+            logs[0], logs[1], branches.number_of, branches.meeting_of
         )
         times = {(branch, rejoins): n for branch, rejoins, n in _COUNT.iter_unpack(words)}
         for branch, rejoins, old_side, new_side in partings[
@@ -148,16 +148,16 @@ class _Run:
             (tid for tid in tids if tid is not None), key=lambda tid: (births.get(tid, -1), tid)
         )
 
-    def logs(self, tid: int) -> Generator[tuple[bytes, int], None, None]:
+    def logs(self, tid: int) -> Generator[bytes, None, None]:
         context, ran = self._context, 0
         wanted = all_pieces(context.session, tid=tid)
-        for part, follower in lazily(context, native.MODE_BLOCKS, wanted, self._progress):
+        for part, follower in lazily(context, native.MODE_STEPS, wanted, self._progress):
             if part.tid == tid:
                 self._branches.regions.update(follower.regions)
                 context.add_gaps(part, ran, self.gaps)
                 if context.opening_gap(part, ran):
-                    yield RECORD.pack(native.RECORD_GAP, 0, 0, 0, 0, 0, 0), 0
-                yield part.log, part.instructions
+                    yield _GAP
+                yield part.bulk
                 ran += part.instructions
 
     def way(self, tid: int, instructions: int, graph: int, offset: int) -> Way:

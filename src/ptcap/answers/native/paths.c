@@ -2,25 +2,15 @@
  *
  * Only the branches that have a number are compared, and only their calls add to the depth.
  */
-#include "../../decode/native/containers.h"
-#include "../../decode/native/record.h"
+#include "../../decode/native/steps.h"
 
 #define DEEPEST (1 << 20)
 #define LONGEST_SEARCH 4096 /* for the call that a return belongs to */
 
 enum { PLAIN, CALLS, RETURNS };
 
-typedef union {
-    uint64_t word;
-    struct {
-        uint32_t branch; /* the number of its last instruction, or 0 */
-        uint16_t size;
-        uint8_t ending, is_known;
-    };
-} BlockFacts;
-
 typedef struct {
-    uint64_t return_address;
+    uint64_t return_address; /* as an offset in its image */
     int64_t depth;
 } Caller;
 
@@ -33,50 +23,45 @@ typedef struct {
 
 typedef struct {
     PyObject *slices, *slice;
-    const Record *next, *end;
-    uint64_t before, ran; /* the thread's instructions before this slice, and after it */
+    const BlockStep *next, *end;
+    uint64_t instructions; /* the thread's, before `next` */
     Buffer callers;
     int64_t depth;
     bool has_returned, has_gap;
     Step step;
-    uint64_t graph, offset; /* of the block that the step before led to */
+    const Block *led_to; /* by the step before, or NULL */
 } Walker;
 
 typedef struct {
-    PyObject *describe, *meeting_of;
+    PyObject *number_of, *meeting_of;
     Table blocks, meetings, found;
     PyObject *partings;
 } Comparison;
 
 static bool take_slice(Walker *walker)
 {
-    PyObject *log;
-    unsigned long long count;
-
     Py_CLEAR(walker->slice);
     walker->next = walker->end = NULL;
     if (walker->has_gap || PyErr_Occurred() || !(walker->slice = PyIter_Next(walker->slices)) ||
-        !PyArg_ParseTuple(walker->slice, "SK", &log, &count))
+        !(walker->next = (const BlockStep *)PyBytes_AsString(walker->slice)))
         return false;
-    walker->next = (const Record *)PyBytes_AS_STRING(log);
-    walker->end = walker->next + PyBytes_GET_SIZE(log) / sizeof(Record);
-    walker->before = walker->ran;
-    walker->ran += count;
+    walker->end = walker->next + PyBytes_GET_SIZE(walker->slice) / sizeof(BlockStep);
     return true;
 }
 
-static uint64_t describe(Comparison *comparison, const Record *block)
+/* The number of the branch that ends a block, or 0. */
+static inline uint32_t number_of(Comparison *comparison, const Block *block)
 {
-    BlockFacts facts = {.is_known = true};
-    PyObject *answer = PyErr_Occurred()
-                           ? NULL
-                           : PyObject_CallFunction(comparison->describe, "KKI", block->graph,
-                                                   block->graph_offset, block->shape);
+    uint64_t *known = table_at(&comparison->blocks, (uintptr_t)block, 0);
 
-    if (answer)
-        PyArg_ParseTuple(answer, "IHb", &facts.branch, &facts.size, &facts.ending);
-    Py_XDECREF(answer);
-    return facts.word;
+    if (!*known && !PyErr_Occurred()) {
+        PyObject *answer =
+            PyObject_CallFunction(comparison->number_of, "KK", (uintptr_t)block->graph,
+                                  block->offset + block_prefix(block, block->count - 1));
+        *known = answer ? PyLong_AsUnsignedLong(answer) + 1 : 1;
+        Py_XDECREF(answer);
+    }
+    return *known ? *known - 1 : 0;
 }
 
 static inline void return_to(Walker *walker, uint64_t address)
@@ -96,39 +81,61 @@ static inline void return_to(Walker *walker, uint64_t address)
 
 static ALWAYS_INLINE void step(Comparison *comparison, Walker *walker)
 {
-    for (bool is_first = true;;) {
+    for (walker->led_to = NULL;;) {
         if (walker->next == walker->end) {
             if (take_slice(walker))
                 continue;
             walker->step = (Step){0};
-            walker->graph = is_first ? 0 : walker->graph;
             return;
         }
-        const Record *block = walker->next++;
-        if (block->kind != RECORD_BLOCK) {
+        BlockStep ran = *walker->next++;
+        if (ran == STEP_GAP) {
             walker->has_gap = true;
             walker->next = walker->end;
             continue;
         }
-        if (is_first)
-            walker->graph = block->graph, walker->offset = block->graph_offset, is_first = false;
-        if (walker->has_returned)
-            return_to(walker, block->address);
-        uint64_t *known =
-            table_at(&comparison->blocks, block->graph, block->graph_offset << 24 ^ block->shape);
-        BlockFacts facts = {*known ? *known : (*known = describe(comparison, block))};
-        int64_t depth = walker->depth;
+        const Block *block = block_of(ran);
+        uint64_t address = block->graph->origin + block->offset;
 
-        if (facts.ending == CALLS && LENGTH(&walker->callers, Caller) < DEEPEST) {
-            APPEND(&walker->callers, Caller, block->address + facts.size, depth);
-            walker->depth += facts.branch != 0;
+        walker->led_to = walker->led_to ? walker->led_to : block;
+        walker->instructions += ran & STEP_COUNT;
+        if (walker->has_returned)
+            return_to(walker, address);
+        if ((ran & STEP_COUNT) < block->count || block->ending < ENDS_JUMP ||
+            block->ending > ENDS_INDIRECT_CALL)
+            continue;
+        uint32_t branch = number_of(comparison, block);
+        int64_t depth = walker->depth;
+        bool calls = block->ending == ENDS_CALL || block->ending == ENDS_INDIRECT_CALL;
+
+        if (calls && LENGTH(&walker->callers, Caller) < DEEPEST) {
+            APPEND(&walker->callers, Caller, address + block->size, depth);
+            walker->depth += branch != 0;
         }
-        walker->has_returned = facts.ending == RETURNS;
-        if (facts.branch) {
-            walker->step = (Step){facts.branch, facts.ending, depth,
-                                  walker->before + block->instructions + (block->shape & 0xffff)};
+        walker->has_returned = block->ending == ENDS_RETURN;
+        if (branch) {
+            walker->step = (Step){branch,
+                                  calls                  ? CALLS
+                                  : walker->has_returned ? RETURNS
+                                                         : PLAIN,
+                                  depth, walker->instructions};
             return;
         }
+    }
+}
+
+/* After a common step, pass all but the last of the steps that both go on to in its function. */
+static inline void pass_common(Walker *old, Walker *new)
+{
+    Py_ssize_t count = 0, most = Py_MIN(old->end - old->next, new->end - new->next);
+    uint64_t instructions = 0;
+
+    for (; count < most && old->next[count] & STEP_GOES_ON && old->next[count] == new->next[count];
+         count++)
+        instructions += count ? old->next[count - 1] & STEP_COUNT : 0;
+    if (count > 1) {
+        old->next += count - 1, old->instructions += instructions;
+        new->next += count - 1, new->instructions += instructions;
     }
 }
 
@@ -172,16 +179,21 @@ static bool rejoin(Comparison *comparison, Walker walkers[2], const Step last[2]
     return false;
 }
 
+static PyObject *side_of(const Step *last, const Block *led_to)
+{
+    return Py_BuildValue("KKK", last->instructions, led_to ? (uintptr_t)led_to->graph : 0,
+                         led_to ? led_to->offset : 0);
+}
+
 static void part(Comparison *comparison, Walker walkers[2], const Step last[2])
 {
-    uint64_t led_to[] = {walkers[0].graph, walkers[0].offset, walkers[1].graph, walkers[1].offset};
+    const Block *led_to[] = {walkers[0].led_to, walkers[1].led_to};
     bool rejoins = rejoin(comparison, walkers, last);
 
     if ((*table_at(&comparison->found, last->branch + 1ull, rejoins))++ || PyErr_Occurred())
         return;
-    PyObject *parting =
-        Py_BuildValue("Ii(KKK)(KKK)", last->branch, rejoins, last[0].instructions, led_to[0],
-                      led_to[1], last[1].instructions, led_to[2], led_to[3]);
+    PyObject *parting = Py_BuildValue("IiNN", last->branch, rejoins, side_of(&last[0], led_to[0]),
+                                      side_of(&last[1], led_to[1]));
     if (parting)
         PyList_Append(comparison->partings, parting);
     Py_XDECREF(parting);
@@ -193,6 +205,7 @@ static void compare(Comparison *comparison, Walker walkers[2])
     Step last[2] = {0};
 
     do {
+        pass_common(&walkers[0], &walkers[1]);
         step(comparison, &walkers[0]);
         step(comparison, &walkers[1]);
         if (old->branch != new->branch && !walkers[0].has_gap && !walkers[1].has_gap)
@@ -207,7 +220,7 @@ PyObject *compare_paths(PyObject *Py_UNUSED(module), PyObject *arguments)
     Walker walkers[2] = {0};
 
     if (!PyArg_ParseTuple(arguments, "O!O!OO", &PyGen_Type, &walkers[0].slices, &PyGen_Type,
-                          &walkers[1].slices, &comparison.describe, &comparison.meeting_of) ||
+                          &walkers[1].slices, &comparison.number_of, &comparison.meeting_of) ||
         !(comparison.partings = PyList_New(0)))
         return NULL;
     compare(&comparison, walkers);

@@ -79,6 +79,7 @@ void flow_take_bits(Flow *flow);
 void flow_take_target(Flow *flow);
 
 /* quick.c */
+void flow_step_quickly(Flow *flow, Walk *walk);
 void flow_go_quickly(Flow *flow, Walk *walk);
 
 /* flow.c */

@@ -26,7 +26,9 @@ void output_log(Output *output, Record record)
 void output_instructions(Output *output, Block *block, uint64_t address, unsigned count,
                          uint64_t time)
 {
-    if (output->mode == MODE_ADDRESSES) {
+    if (output->mode == MODE_STEPS) {
+        APPEND(&output->bulk, BlockStep, step_of(block, count));
+    } else if (output->mode == MODE_ADDRESSES) {
         for (unsigned index = 0; index < count; address += block->lengths[index++])
             APPEND(&output->bulk, uint64_t, address);
     } else if (output->mode == MODE_BLOCKS) {
@@ -70,6 +72,8 @@ void output_irregular(Output *output, const Record *record)
     }
     flush(output, record->kind == RECORD_RESUME ? 0 : record->time, false);
     output_log(output, *record);
+    if (output->mode == MODE_STEPS && record->kind == RECORD_GAP)
+        APPEND(&output->bulk, BlockStep, STEP_GAP);
     stack->tsc = record->time;
     stack->state = record->kind == RECORD_GAP ? THREAD_LOST : THREAD_RUNNING;
     if (record->kind <= RECORD_RESUME)

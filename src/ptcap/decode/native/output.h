@@ -3,11 +3,13 @@
 
 #include "graph.h"
 #include "stacks/summary.h"
+#include "steps.h"
 
 /* Every mode logs gaps. */
 #define MODES(X)                                                             \
     X(ADDRESSES) /* bulk: the address of each instruction */                 \
     X(BLOCKS)    /* log: each block */                                       \
+    X(STEPS)     /* bulk: each block, as in steps.h */                       \
     X(COVERAGE)  /* counts, taken at the end */                              \
     X(PTWRITES)  /* log: each value */                                       \
     X(CALLS)     /* log: each transfer */                                    \

@@ -24,6 +24,17 @@ static ALWAYS_INLINE Bits next_bits(Flow *flow)
     return *packets->at++ >> 1;
 }
 
+/* Where a compressed return leads, or NULL. That is looked at only once the trace goes on. */
+static ALWAYS_INLINE Block *return_site(const Flow *flow, Bits *bits)
+{
+    const Block *caller = flow->returns.depth ? returns_caller(&flow->returns) : NULL;
+
+    if (!is_taken(bits) || !caller || caller->word_bits != 64 ||
+        (*bits == NO_BITS && !flow->more_count && !has_short_tnt(flow)))
+        return NULL;
+    return caller->next[0];
+}
+
 /* As output_transfer, for a call or a return, without a record unless it must be logged. */
 static ALWAYS_INLINE void transfer(Flow *flow, RecordKind kind, const Block *block, uint64_t base,
                                    uint64_t return_address)
@@ -88,13 +99,9 @@ void flow_go_quickly(Flow *flow, Walk *outer)
                 transfer(flow, RECORD_CALL, next, base, ip + block->size);
             }
             continue;
-        } else if (block->ending == ENDS_RETURN && follows_calls && flow->returns.depth) {
-            /* What a return leads to is looked at only once the trace goes on. */
-            const Block *caller = returns_caller(&flow->returns);
+        } else if (block->ending == ENDS_RETURN && follows_calls) {
             uint64_t address = 0;
-            if (!is_taken(&rest) || !caller || !(next = caller->next[0]) ||
-                caller->word_bits != 64 ||
-                (rest == NO_BITS && !flow->more_count && !has_short_tnt(flow)))
+            if (!(next = return_site(flow, &rest)))
                 break;
             returns_pop(&flow->returns, &address);
             output->instructions = instructions += block->count;
@@ -117,4 +124,55 @@ void flow_go_quickly(Flow *flow, Walk *outer)
     flow->place = (Place){block, base};
     flow->ip = base + block->offset;
     *outer = walk;
+}
+
+/* The same for MODE_STEPS, which has no use for runs or for the stack. */
+void flow_step_quickly(Flow *flow, Walk *walk)
+{
+    enum { LOT = 1024 };
+    BlockStep steps[LOT], *out = steps, goes_on = 0;
+    Block *block = flow->place.block, *next;
+    uint64_t base = flow->place.base, instructions = 0;
+    Bits bits = flow->bits;
+
+    for (; bits != NO_BITS && out < steps + LOT && flow->word_bits == 64; block = next) {
+        bool taken = is_direct_branch(block), stays = false;
+        uint64_t ip = base + block->offset;
+        Bits rest = bits;
+
+        if (block->ending == ENDS_CONDITIONAL) {
+            if (!(next = block->next[taken = is_taken(&rest)]))
+                break;
+            stays = block->stays >> taken & 1;
+        } else if (block->ending <= ENDS_CALL) {
+            if (!(next = block->next[taken]) || !walk_goes_on(walk, ip, block->count))
+                break;
+            if (block->ending == ENDS_CALL)
+                returns_push(&flow->returns, ip + block->size, block);
+            else
+                stays = block->stays >> taken & 1;
+            goes_on *= taken;
+        } else if (block->ending == ENDS_RETURN && (next = return_site(flow, &rest))) {
+            returns_pop(&flow->returns, &base);
+            base -= next->offset;
+        } else {
+            break;
+        }
+        *out++ = step_of(block, block->count) | goes_on;
+        goes_on = stays * STEP_GOES_ON;
+        instructions += block->count;
+        if (rest != bits) {
+            *walk = (Walk){0};
+            bits = rest == NO_BITS ? next_bits(flow) : rest;
+        }
+    }
+    if (out == steps)
+        return;
+    buffer_append(&flow->output.bulk, steps, (out - steps) * sizeof *out);
+    flow->passed = 0;
+    flow->output.instructions += instructions;
+    flow->function = block->function;
+    flow->bits = bits;
+    flow->place = (Place){block, base};
+    flow->ip = base + block->offset;
 }

@@ -260,7 +260,7 @@ void flow_take_bits(Flow *flow)
     for (flow->bits = take_more_bits(flow); flow->bits != NO_BITS;) {
         Block *block = arrive(flow);
         if (is_quick) {
-            flow_go_quickly(flow, &walk);
+            (flow->output.mode == MODE_STEPS ? flow_step_quickly : flow_go_quickly)(flow, &walk);
             if (flow->bits == NO_BITS)
                 return;
             block = flow->place.block;
