@@ -33,6 +33,22 @@ EXTENSIONS = [
     if any(folder.glob("native/**/*.c"))
 ]
 
+# The fork server's agent is copied into other programs, so it may need nothing from outside.
+_ALONE = ["-fno-sanitize=all", "-fno-lto", "-fno-profile-arcs"]
+EXTENSIONS.append(
+    Extension(
+        "ptcap.capture.forking._agent",
+        sources=sorted(map(str, Path("capture/forking/agent").glob("*.[cS]"))),
+        depends=sorted(map(str, Path("capture").glob("**/*layout.h")))
+        + sorted(map(str, Path("capture/forking/agent").glob("*.h"))),
+        extra_compile_args=[
+            *("-Os", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden", "-ffreestanding"),
+            *("-fno-stack-protector", "-mgeneral-regs-only", "-U_FORTIFY_SOURCE", *_ALONE),
+        ],
+        extra_link_args=["-nostdlib", "-Wl,-z,defs,-e,start", *_ALONE],
+    )
+)
+
 
 class BuildWithAssembly(build_ext):
     def build_extensions(self):

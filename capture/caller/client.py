@@ -10,17 +10,20 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from ptcap.capture.caller.fork import ForkedSupervisor
+from ptcap.capture.caller.fork import SUPERVISOR, ForkedSupervisor
 from ptcap.capture.supervisor.channel import Channel, Control, Leaving, Live, Record, Saved
 from ptcap.errors import PtcapError, RecordingError
+
+if TYPE_CHECKING:
+    from ptcap.capture.forking.messages import Kill, Serve
 
 _TGKILL = 234
 # The supervisor finds ptcap wherever the caller did, but is not misled by the caller's scripts.
 _BOOTSTRAP = (
     "import gc, sys; gc.disable(); sys.path += sys.argv[2:]; "
-    "from ptcap.capture.supervisor.server import main; main(int(sys.argv[1]))"
+    "from {} import main; main(int(sys.argv[1]))"
 )
 
 
@@ -33,14 +36,14 @@ class Process(Protocol):
     def wait(self) -> int: ...
 
 
-def _spawn(descriptor: int) -> Process:
+def spawn(descriptor: int, module: str = SUPERVISOR) -> Process:
     import subprocess
 
     arguments = [str(descriptor), *filter(None, map(str, sys.path))]
     # In a group of its own, it outlives whatever is sent to the caller's. The target rejoins the
     # caller's group, which it cannot if that lies outside this pid namespace.
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
+        [sys.executable, "-P", "-c", _BOOTSTRAP.format(module), *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -52,7 +55,7 @@ def _spawn(descriptor: int) -> Process:
 class Client:
     """Starts a supervisor, which lives until `close`, or until this process dies."""
 
-    def __init__(self, start: Callable[[int], Process] = _spawn) -> None:
+    def __init__(self, start: Callable[[int], Process] = spawn) -> None:
         """`start` is given the supervisor's end of the socket."""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -73,8 +76,8 @@ class Client:
     def fileno(self) -> int:
         return self._channel.fileno()
 
-    def send(self, message: Record | Control) -> None:
-        command = message.command if isinstance(message, Record) else None
+    def send(self, message: Record | Control | Serve | Kill) -> None:
+        command = getattr(message, "command", None)
         with self._sending:
             if not self.closed:
                 self._channel.send(message, list(command.descriptors.values()) if command else ())

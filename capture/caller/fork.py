@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 
+SUPERVISOR = "ptcap.capture.supervisor.server"  # the module whose `main` it runs
 _NAME = b"supervisor"
 
 
 class ForkedSupervisor:
     """Like a Popen. Only a process with no threads, which has done nothing yet, may make one."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, module: str = SUPERVISOR) -> None:
         self.returncode: int | None = None
         own_group = os.getpgrp() != 0
         self.pid = os.fork()
@@ -23,9 +25,7 @@ class ForkedSupervisor:
             try:
                 gc.disable()
                 _part_from_caller(descriptor)
-                from ptcap.capture.supervisor.server import main
-
-                main(descriptor)
+                importlib.import_module(module).main(descriptor)
             finally:
                 os._exit(1)
 

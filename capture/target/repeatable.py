@@ -42,6 +42,14 @@ def fixed_addresses() -> Iterator[None]:
         personality(ctypes.c_ulong(before))
 
 
+def fixed_addresses_if_allowed() -> contextlib.ExitStack:
+    """A program's path can depend on its addresses, which should be the same after a restart."""
+    stack = contextlib.ExitStack()
+    with contextlib.suppress(UnavailableError):
+        stack.enter_context(fixed_addresses())
+    return stack
+
+
 def padded_path(path: str) -> str:
     """The same file, by a name whose length does not depend on its folder's."""
     if os.path.dirname(path) in ("", "."):

@@ -27,6 +27,7 @@ __version__ = "0.1.0"
 _NAMES = {
     "capture.host": "Capabilities capabilities",
     "capture.caller.request": "LiveRecording",
+    "fork_server.server": "ForkServer Outcome",
     "reader": "Mapping Problem Segment Session Stream extract load",
     "recorder": "Recorder attach run",
     "region": "Tracer trace",
@@ -34,11 +35,13 @@ _NAMES = {
 
 __all__ = [
     "Capabilities",
+    "ForkServer",
     "FormatError",
     "LaunchError",
     "LiveRecording",
     "Mapping",
     "NoTraceError",
+    "Outcome",
     "OutputError",
     "Problem",
     "PtcapError",
@@ -65,6 +68,7 @@ if TYPE_CHECKING:
     from ptcap import reader as reader
     from ptcap.capture.caller.request import LiveRecording
     from ptcap.capture.host import Capabilities, capabilities
+    from ptcap.fork_server.server import ForkServer, Outcome
     from ptcap.reader import Mapping, Problem, Segment, Session, Stream, extract, load
     from ptcap.recorder import Recorder, attach, run
     from ptcap.region import Tracer, trace

@@ -13,7 +13,7 @@ MORE_MEMORY = "raise the limit on memory: `ulimit -v`, or the container's"
 _SWITCHES = "force|kernel|per-thread|wait-all|lean|no-cache|inline|python|repeatable"
 _SETTINGS = (
     "output|backend|engine|cpu|preset|pt|buffer-size|max-size|duration|last|trigger|filter|sample|"
-    "perf|sysroot|archive|start|end|min-duration|binary|values|jobs|tail|tid"
+    "perf|sysroot|archive|start|end|min-duration|binary|fork-at|persistent|values|jobs|tail|tid"
 )
 _VALUE = (
     r"auto|all|perf|direct|software|step|translate|default|timing|coverage|"

@@ -31,6 +31,8 @@ UNIT_NEGATED: int
 UNIT_BUCKETS: int
 TRAP_SIGNAL: int
 LARGEST_TRANSLATION: int
+COUNTING_BITMAP: int
+COUNTING_CODE: int
 
 # The code of native/routines.s, and the offsets of its labels.
 ROUTINES: bytes
@@ -44,11 +46,19 @@ def cpu_features() -> bytes:
     """CPUID's feature bits."""
 
 def translate(
-    unit: Tables, code: Code, ip: int, needs_landing: bool, budget: int, /
+    unit: Tables,
+    code: Code,
+    ip: int,
+    needs_landing: bool,
+    budget: int,
+    covered: bytes = ...,
+    is_checked: bool = ...,
+    /,
 ) -> list[tuple[int, bool]]:
     """Translate the block at `ip`, if it can be, and others near it, up to `budget` in all.
 
     Returns the likely addresses outside `code`, each with whether it needs a landing.
+    The last two are for a counting unit, as in native/counting.h.
     """
 
 def find(unit: Tables, ip: int, needs_landing: bool, /) -> int:

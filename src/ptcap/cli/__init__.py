@@ -33,6 +33,7 @@ _GROUPS = {
         "diff": "What changed between two builds, or where two runs part",
     },
     "Find and explain crashes": {
+        "afl": "Let AFL++ fuzz a program that was not built for it",
         "history": "The last things that ran",
     },
     "Look after a session": {

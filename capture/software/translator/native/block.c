@@ -125,8 +125,8 @@ static void final_branch(struct unit *unit, const struct instruction *branch)
     }
 }
 
-/* Compares the code with its copy, up to an instruction that might write to what follows it. */
-static void check(struct unit *unit, const struct instruction *first, const struct instruction *end)
+void compare_code(struct unit *unit, uint64_t ip, const uint8_t *bytes, size_t length,
+                  uint32_t stale)
 {
     static const uint8_t loads[][3] = {
         {0x0f, 0xb6, 0x00},
@@ -134,27 +134,34 @@ static void check(struct unit *unit, const struct instruction *first, const stru
         {0x40, 0x8b, 0x00},
         {0x48, 0x8b, 0x00},
     }; /* of 1, 2, 4 and 8 bytes: rax = [rax] */
-    const struct instruction *last = first;
-
-    while (!last->stores && last + 1 < end)
-        last++;
-    size_t length = last->next - first->ip;
     unsigned order = length >= 8 ? 3 : length >= 4 ? 2 : length >= 2, size = 1 << order;
-    uint8_t *start = begin(unit, T_CHECK, first->ip);
 
-    point(unit, HOLE(start, CHECK, TRAP), UNIT_TRAP);
     for (size_t done = 0; done < length; done += size) {
         size_t at = done + size > length ? length - size : done; /* the last may overlap */
         uint64_t expected = 0;
 
-        memcpy(&expected, first->bytes + at, size);
-        load_address(unit, RAX, first->ip + at);
+        memcpy(&expected, bytes + at, size);
+        load_address(unit, RAX, ip + at);
         append(unit, loads[order], sizeof loads[order]);
         uint8_t *code = append_template(unit, T_COMPARE);
 
         put64(HOLE(code, COMPARE, NEGATED), -expected);
-        point(unit, HOLE(code, COMPARE, STALE), HOLE(start, CHECK, STALE) - unit->memory);
+        point(unit, HOLE(code, COMPARE, STALE), stale);
     }
+}
+
+/* Compares the code with its copy, up to an instruction that might write to what follows it. */
+static void check(struct unit *unit, const struct instruction *first, const struct instruction *end)
+{
+    const struct instruction *last = first;
+
+    while (!last->stores && last + 1 < end)
+        last++;
+    uint8_t *start = begin(unit, T_CHECK, first->ip);
+
+    point(unit, HOLE(start, CHECK, TRAP), UNIT_TRAP);
+    compare_code(unit, first->ip, first->bytes, last->next - first->ip,
+                 HOLE(start, CHECK, STALE) - unit->memory);
     append_template(unit, T_CHECKED);
 }
 

@@ -39,6 +39,10 @@ struct block {
 /* Returns the offset of the translation, which nothing leads to yet. */
 uint32_t translate_block(struct unit *unit, const struct block *block);
 
+/* Appends code that goes to the offset `stale` unless `bytes` are at `ip`. It uses rax and rcx. */
+void compare_code(struct unit *unit, uint64_t ip, const uint8_t *bytes, size_t length,
+                  uint32_t stale);
+
 /* hooks.c */
 void log_arguments(struct unit *unit, uint64_t ip, PyObject *recipe);
 void log_results(struct unit *unit, uint64_t ip, PyObject *recipes);

@@ -159,6 +159,11 @@ static bool translate(struct unit *unit, const struct source *source, struct pla
     }
     if (unit->failed)
         return false;
+    if (source->counting.covered) {
+        translate_counting(unit, &source->counting, place.ip, place.needs_landing,
+                           is_new ? block : NULL);
+        return is_new;
+    }
     if (place.needs_landing && !has_landing(unit, place.ip))
         landing = append_landing(unit, place.ip, is_new);
     if (is_new)

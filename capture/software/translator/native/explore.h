@@ -1,6 +1,6 @@
 /* Reads blocks with iced-x86, and translates those that a thread is about to need. */
 #pragma once
-#include "block.h"
+#include "counting.h"
 
 /* A stretch of the program's code: the fields of unit.py's Code. */
 struct source {
@@ -12,6 +12,7 @@ struct source {
     PyObject *born;      /* an int, or a function of a block's size that returns one */
     PyObject *may_store; /* a function of an instruction, or None if the code cannot change */
     PyObject *entries, *results; /* the fields of Hooks */
+    struct counting counting;    /* its `covered` is NULL unless the unit is a counting one */
 };
 
 /* An address to translate, and whether an indirect branch will lead to it. */

@@ -21,16 +21,20 @@ static int to_unit(PyObject *tables, void *result)
 static PyObject *translate(PyObject *Py_UNUSED(module), PyObject *args)
 {
     struct unit unit;
-    struct source source;
+    struct source source = {0};
+    Py_ssize_t covered_size = 0;
     unsigned long long ip;
     unsigned budget;
-    int needs_landing;
+    int needs_landing, is_checked = false;
 
-    if (!PyArg_ParseTuple(args, "O&(OSy#KOO(O!O!))KpI", to_unit, &unit, &source.decoder,
+    if (!PyArg_ParseTuple(args, "O&(OSy#KOO(O!O!))KpI|y#p", to_unit, &unit, &source.decoder,
                           &source.kinds, &source.code, &source.size, &source.address, &source.born,
                           &source.may_store, &PyDict_Type, &source.entries, &PyTuple_Type,
-                          &source.results, &ip, &needs_landing, &budget))
+                          &source.results, &ip, &needs_landing, &budget, &source.counting.covered,
+                          &covered_size, &is_checked))
         return NULL;
+    source.counting.count = covered_size / sizeof(struct covered);
+    source.counting.is_checked = is_checked;
     PyObject *beyond = PyList_New(0);
 
     if (beyond)
@@ -150,6 +154,7 @@ static bool add_layout(PyObject *module)
         NUMBER(HOME_SIZE), NUMBER(MOST_GUARDS), NUMBER(MOST_BINDINGS), NUMBER(UNIT_NEGATED),
         NUMBER(UNIT_BUCKETS), NUMBER(TRAP_SIGNAL), NUMBER(LARGEST_TRANSLATION),
         NUMBER(SLOT_R10), NUMBER(HOME_AWAITED), NUMBER(AWAITED_SIZE),
+        NUMBER(COUNTING_BITMAP), NUMBER(COUNTING_CODE),
         ROUTINE(SYSTEM_CALL), ROUTINE(TRAP), ROUTINE(SAVED), ROUTINE(BLOCKED), ROUTINE(SENT),
     };
     /* clang-format on */

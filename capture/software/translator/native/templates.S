@@ -254,6 +254,7 @@
 
 #include "routines.s"
 #include "values.s"
+#include "counting.s"
 
     .subsection 1
     public marks_end

@@ -58,8 +58,7 @@ static bool grow_table(struct unit *unit)
     return grown;
 }
 
-/* NULL once the unit has failed. */
-static struct entry *find_or_add(struct unit *unit, uint64_t ip)
+struct entry *find_or_add(struct unit *unit, uint64_t ip)
 {
     if (!unit->failed && unit->header->entries >= places(unit) / 4 * 3)
         unit->failed = !grow_table(unit);

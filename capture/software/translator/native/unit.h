@@ -26,6 +26,7 @@ struct header {
     uint64_t start, size; /* of the code that links may lead to */
     uint32_t used;        /* bytes of the memory */
     uint32_t entries;     /* in the table of blocks */
+    uint32_t stubs;       /* in a counting unit, the offset of the lowest */
 };
 
 /* What is known of an address. The table is a power of two of these, found by linear probing. */
@@ -104,6 +105,9 @@ void add_link(struct unit *unit, uint8_t *link, uint64_t ip);
 uint32_t append_landing(struct unit *unit, uint64_t ip, bool block_follows);
 void publish_landing(struct unit *unit, uint64_t ip, uint32_t offset);
 bool has_landing(const struct unit *unit, uint64_t ip);
+
+/* NULL once the unit has failed. It lasts until the next is added. */
+struct entry *find_or_add(struct unit *unit, uint64_t ip);
 
 /* The offset of the translation of `ip`, or 0. */
 uint32_t block_at(const struct unit *unit, uint64_t ip);

@@ -1,0 +1,146 @@
+"""The target's side of AFL's fork-server protocol.
+
+The greeting is that of AFL++ before 4.20, which later versions still take. The older ones would
+learn neither the bitmap's size nor where to put the input from the newer greeting.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import stat
+import sys
+
+from ptcap.capture.caller.fork import ForkedSupervisor
+from ptcap.capture.forking import memory
+from ptcap.capture.forking.connection import Connection
+from ptcap.capture.forking.messages import Serve
+from ptcap.errors import UsageError
+from ptcap.fork_server.runs import Runs
+
+ORDERS, REPORTS = 198, 199  # FORKSRV_FD, and the next
+BITMAP_ID, INPUT_ID = "__AFL_SHM_ID", "__AFL_SHM_FUZZ_ID"
+
+_ENABLED, _MAP_SIZE, _SHARED_INPUT = 0x8000_0001, 0x4000_0000, 0x0100_0000  # FS_OPT_
+
+
+def serve(request: Serve) -> int:
+    """Until AFL goes. Where it has asked for only one run, end as that does."""
+    env = {name: text for name, text in request.command.env.items() if b"__AFL_" not in name}
+    streams = {n: n for n in request.command.descriptors if n not in (ORDERS, REPORTS)}
+    request = request._replace(
+        command=request.command._replace(env=env, descriptors=streams),
+        bitmap_id=_segment(BITMAP_ID),
+        is_for_afl=True,
+    )
+    if not _is_pipe(REPORTS):
+        return _run_once(request)
+    if request.persistent:
+        request = request._replace(input_id=_segment(INPUT_ID))
+    with contextlib.suppress(BrokenPipeError):
+        if request.is_native:
+            _relay(request)
+        else:
+            _hand_over(request)
+    return 0
+
+
+def _hand_over(request: Serve) -> None:
+    """AFL and the server talk to each other directly."""
+    connection = Connection(request, ORDERS, REPORTS, ForkedSupervisor)
+    try:
+        _greet(request)
+        os.close(ORDERS)
+        os.close(REPORTS)
+        connection.release()
+        connection.raise_any_failure()
+    finally:
+        connection.client.close()
+
+
+def _relay(request: Serve) -> None:
+    """The hardware's trace has to be decoded before AFL hears that a run is over."""
+    bitmap = _bitmap(request)
+    with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
+        _greet(request)
+        while os.read(ORDERS, 4):
+            runs.order()
+            _tell(runs.report())
+            _tell(_status(runs, bitmap))
+
+
+def _run_once(request: Serve) -> int:
+    """afl-showmap does this for a single input."""
+    bitmap = _bitmap(request)
+    with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
+        if request.persistent:
+            data = _single_input(request.command.argv)
+            runs.connection.input[: 4 + len(data)] = len(data).to_bytes(4, "little") + data
+        runs.order()
+        runs.report()
+        returncode = os.waitstatus_to_exitcode(_status(runs, bitmap))
+    if returncode < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # SIGKILL has no other disposition
+            signal.signal(-returncode, signal.SIG_DFL)
+        signal.raise_signal(-returncode)
+    return returncode
+
+
+def _status(runs: Runs, bitmap: memoryview) -> int:
+    runs.wait(bitmap, None)
+    status = runs.report()
+    if not runs.finish(bitmap):
+        bitmap[-1] = 1  # as the agent does: AFL has no other word for it
+    return status
+
+
+def _single_input(argv: list[str]) -> bytes:
+    """AFL has put a file's name in the place of any `@@`, and does not say where."""
+    if len(argv) > 1 and os.path.isfile(argv[-1]):
+        with open(argv[-1], "rb") as file:
+            return file.read(memory.LARGEST_INPUT)
+    return sys.stdin.buffer.read(memory.LARGEST_INPUT)
+
+
+def _greet(request: Serve) -> None:
+    is_shared = request.input_id is not None
+    _tell(_ENABLED | _MAP_SIZE | (memory.BITMAP_SIZE - 1) << 1 | _SHARED_INPUT * is_shared)
+    if is_shared:
+        os.read(ORDERS, 4)  # AFL agrees, or else it has stopped
+
+
+def _tell(word: int) -> None:
+    os.write(REPORTS, word.to_bytes(4, "little"))
+
+
+def _is_pipe(descriptor: int) -> bool:
+    try:
+        return stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+    except OSError:
+        return False
+
+
+def _segment(variable: str) -> int:
+    if (text := os.environ.get(variable)) is None:
+        raise UsageError(
+            "this tool cannot pass inputs in memory, which --persistent needs",
+            remedy="leave out --persistent",
+        )
+    if not (text.isascii() and text.isdigit()):
+        raise UsageError(
+            f"{variable} is {text!r}, which is no System V segment",
+            remedy="use an AFL++ that was built without USEMMAP",
+        )
+    return int(text)
+
+
+def _bitmap(request: Serve) -> memoryview:
+    attach = ctypes.CDLL(None, use_errno=True).shmat
+    attach.restype = ctypes.c_long
+    if (address := attach(request.bitmap_id, None, 0)) == -1:
+        raise UsageError(f"cannot attach AFL's bitmap: {os.strerror(ctypes.get_errno())}")
+    return memoryview((ctypes.c_uint8 * memory.BITMAP_SIZE).from_address(address)).cast("B")
