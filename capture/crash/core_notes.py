@@ -14,6 +14,8 @@ _PRSTATUS, _FPREGSET, _PRPSINFO, _AUXV, _X86_XSTATE = 1, 2, 3, 6, 0x202
 _SIGINFO, _FILE = 0x53494749, 0x46494C45
 _STATUS = struct.Struct("<iiih2xQQ4i64x216si4x")  # struct elf_prstatus, with no times
 _PROCESS = struct.Struct("<BcBb4xQII4i16s80s")  # struct elf_prpsinfo
+_SIZES_ON_AMD = (2432, 2440)  # to the end of AVX-512, or of PKRU
+_END_OF_AVX, _SIZE_OF_MPX = 832, 256
 
 
 class ThreadState(NamedTuple):
@@ -28,7 +30,9 @@ class ThreadState(NamedTuple):
         """Raises OSError."""
         vectors = _note(_FPREGSET, ptrace.get_register_set(tid, _FPREGSET))
         try:
-            vectors += _note(_X86_XSTATE, ptrace.get_register_set(tid, _X86_XSTATE), b"LINUX")
+            vectors += _note(
+                _X86_XSTATE, _as_on_intel(ptrace.get_register_set(tid, _X86_XSTATE)), b"LINUX"
+            )
         except ProcessLookupError:
             raise
         except OSError:
@@ -65,6 +69,12 @@ def join(
     signal = _note(_SIGINFO, bytes(info)) if info else b""
     rest = (thread.status(number) + thread.vectors for thread in others)
     return b"".join([first.status(number), signal, process, first.vectors, *rest])
+
+
+def _as_on_intel(state: bytes) -> bytes:
+    """AMD's XSAVE area has no room for MPX, and gdb before 14 then reads nothing past xmm."""
+    is_amds = len(state) in _SIZES_ON_AMD
+    return state[:_END_OF_AVX] + bytes(_SIZE_OF_MPX) + state[_END_OF_AVX:] if is_amds else state
 
 
 def _ids(tid: int) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ TYPES = FLOATS | _SIGNED | _UNSIGNED | {"bool": "<?", "ptr": "<Q", "str": "<Q"}
 
 RESULT, STRING_RESULT = 254, 255  # the ids of results. Lower ones are those of functions.
 LONGEST_STRING = 255
+SAME_FRAME = 1  # among the flags: a recorded call jumped to this one
 KEY = struct.Struct("<Q")
 HEAD = struct.Struct("<QBHBI")  # the key, flags, the size without the key, the id, and rsp
 BLOCK = struct.Struct("<IIqqq")
@@ -139,7 +140,7 @@ class ThreadValues:
         """Of one of a function's entries. None if its record is damaged."""
         watched = self._watched[function]
         try:
-            body, arguments = self._body(call), []
+            body, arguments = self.body(call), []
             for name in watched.arguments:
                 value, body = _take(name, body) if name else (None, body)
                 arguments.append(value)
@@ -152,7 +153,7 @@ class ThreadValues:
         if not name or not (place := self._place_of_result(call)):
             return None
         has_string = self._head(place)[3] == STRING_RESULT
-        body = self._body(place)
+        body = self.body(place)
         if name in FLOATS:
             body = _take("str" if has_string else "ptr", body)[1]
         return _take("ptr" if name == "str" and not has_string else name, body)[0]
@@ -169,7 +170,7 @@ class ThreadValues:
     def _head(self, place: Place) -> tuple[int, ...]:
         return HEAD.unpack_from(self.records(place.block), place.offset)
 
-    def _body(self, place: Place) -> bytes:
+    def body(self, place: Place) -> bytes:
         end = place.offset + KEY.size + self._head(place)[2]
         return bytes(self.records(place.block)[place.offset + HEAD.size : end])
 

@@ -61,10 +61,11 @@ def test_the_thread_that_crashed_is_the_one_shown(how, was_seen):
     session = record(program("crashes.c"), how, "among threads", cpu="all")
     assert session.target.signalled_tid == session.threads[-1].tid
     if not was_seen:
-        session.target = session.target._replace(signalled_tid=None)
+        session.crash.tid = session.crash.registers = session.crash.code = None
     said = "\n".join(crash_lines(session))
     assert said.count("innermost first") == 1
     assert " outer+" in said
+    assert ("only the likeliest" in said) != was_seen
 
 
 def test_the_middle_of_a_deep_stack_is_left_out():

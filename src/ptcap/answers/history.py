@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -54,6 +55,13 @@ class ThreadHistory(NamedTuple):
     interrupted: Step | None
 
 
+class _Cut(NamedTuple):
+    """The last record that counts, by its slice's number and its own."""
+
+    slice: int
+    record: int
+
+
 class _Ending:
     """A thread's stack so far, and the pieces that it ran in last.
 
@@ -103,13 +111,50 @@ def history(
     Only the last `tail` bytes of each stream are decoded, or all for None, so frames that were
     opened before those are missing. `sources` looks up lines and inlined calls, which is slower.
     """
+    return _histories(session, count, every_instruction, tid, tail, sources, progress, None)
+
+
+def history_until(
+    session: Session, tid: int, address: int, count: int, every_instruction: bool, tail: int | None
+) -> ThreadHistory | None:
+    """A thread as it was when it last stopped before `address` and then ran on, if it did."""
+    context, ran = SessionContext(session, tail=tail), 0
+    stops: list[tuple[int, _Cut]] = []
+    try:
+        wanted = all_pieces(session, tid=tid, size=PIECE_SIZE, tail=tail)
+    except UsageError:
+        return None
+    for number, (part, _) in enumerate(lazily(context, native.MODE_TOTALS, wanted)):
+        if part.tid == tid:
+            counts = records.counts_of(part.log)
+            for index in records.suspensions_at(part.log, address):
+                stops = [*stops[-2:], (ran + counts[index], _Cut(number, index))]
+            ran += part.instructions
+    if not (cuts := [cut for before, cut in stops if before < ran]):
+        return None
+    return _histories(session, count, every_instruction, tid, tail, True, None, cuts[-1])[0]
+
+
+def _histories(
+    session: Session,
+    count: int,
+    every_instruction: bool,
+    tid: int | None,
+    tail: int | None,
+    sources: bool,
+    progress: Progress | None,
+    cut: _Cut | None,
+) -> list[ThreadHistory]:
     if tail is not None and tail < 1:
         raise UsageError(f"a tail of {tail} bytes holds nothing", remedy="give a size, like 64M")
     context, reach = SessionContext(session, tail=tail), INSTRUCTIONS_PER_STEP * count
     endings: dict[int, _Ending] = {}
     wanted = all_pieces(session, tid=tid, size=PIECE_SIZE, tail=tail)
     late_runs = {(piece.stream, piece.run) for piece in wanted if piece.gap}
-    for part, _ in lazily(context, native.MODE_TOTALS, wanted, progress):
+    for number, (whole, _) in enumerate(lazily(context, native.MODE_TOTALS, wanted, progress)):
+        if cut and number > cut.slice:
+            break
+        part = _start_of(whole, cut.record + 1) if cut and number == cut.slice else whole
         if tid in (None, part.tid) and (part.instructions or part.log):
             if part.tid not in endings:
                 endings[part.tid] = _Ending(ThreadStack(context, part), reach, late_runs)
@@ -121,7 +166,8 @@ def history(
         raise no_such_thread(tid)
 
     last = {piece for ending in endings.values() for piece, _ in ending.pieces} if count else set()
-    logs = _last_blocks(context, [piece for piece in wanted if piece in last], reach)
+    most = {t: e.stack.instructions - e.pieces[0][1] for t, e in endings.items()} if cut else {}
+    logs = _last_blocks(context, [piece for piece in wanted if piece in last], reach, most)
     called = {thread.tid: thread.name for thread in session.threads}
     born = {thread.tid for thread in session.threads if thread.start and thread.ppid == thread.pid}
     histories = []
@@ -149,9 +195,24 @@ def leaves_threads_out(session: Session, tail: int | None) -> bool:
 _Log = deque[tuple[Slice, dict[int, Region]]]
 
 
-def _last_blocks(context: SessionContext, pieces: list[Piece], reach: int) -> dict[int, _Log]:
+def _start_of(part: Slice, length: int) -> Slice:
+    """With that many records, and the instructions before the last of them."""
+    ran = records.counts_of(part.log)[length - 1]
+    return part._replace(log=part.log[: length * records.RECORD.size], instructions=ran)
+
+
+def _last_blocks(
+    context: SessionContext, pieces: list[Piece], reach: int, most: dict[int, int]
+) -> dict[int, _Log]:
+    """`most` has how many instructions count, for a thread that is not followed to its end."""
     logs: dict[int, _Log] = {}
-    for part, follower in lazily(context, native.MODE_BLOCKS, pieces):
+    for whole, follower in lazily(context, native.MODE_BLOCKS, pieces):
+        part = whole
+        if (left := most.get(part.tid)) is not None:
+            most[part.tid] = max(left - part.instructions, 0)
+            if left < part.instructions or not left:
+                size = bisect_left(records.counts_of(part.log), left) * records.RECORD.size
+                part = part._replace(log=part.log[:size], instructions=left)
         if part.log or (part.is_first and part.piece.gap):
             log = logs.setdefault(part.tid, deque())
             log.append((part, follower.regions))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -25,9 +24,6 @@ if TYPE_CHECKING:
     from ptcap.reader import Session
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
-
-_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
-_CRASHES |= {signal.SIGTRAP, signal.SIGSYS}
 
 _REPEATABLE = "--repeatable passed on only a few variables; PTCAP_KEEP_ENV=A,B names more"
 
@@ -128,7 +124,7 @@ class Conversation:
         elif self._quiet:
             _say(_show.problem_lines(problem for problem in session.problems if problem.is_loss))
         else:
-            crashed = -(session.returncode or 0) in _CRASHES
+            crashed = session.crash is not None
             running = "" if saved.final else "; the target is running on"
             lines = [f"ptcap: recorded {name}{running}", *_show.summary_lines(session)]
             lines += _pinning_hint(session)
@@ -161,12 +157,13 @@ def _python_lines(session: Session) -> list[str]:
 
 
 def _last_moments(session: Session) -> list[str]:
+    from ptcap.cli import _crashes
     from ptcap.cli.commands.history import crash_lines
 
     try:
-        return crash_lines(session)
+        return [*_crashes.lines(session), *crash_lines(session)]
     except PtcapError as error:
-        return [f"the trace of the crash cannot be decoded: {error}"]
+        return [*_crashes.lines(session), f"the trace of the crash cannot be decoded: {error}"]
 
 
 def _say(lines: list[str]) -> None:

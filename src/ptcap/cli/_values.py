@@ -9,18 +9,18 @@ from ptcap.reader.session.values import CutString
 from ptcap.text import printable
 
 if TYPE_CHECKING:
-    from ptcap.decode import Call
+    from ptcap.decode import Call, ValueCall
 
 
-def values_text(call: Call) -> str:
+def values_text(call: Call | ValueCall) -> str:
     """Like `("/etc/hosts", 0) -> 3`."""
     if call.arguments is None:
         return "(not known)"
-    arguments = f"({', '.join(map(_text, call.arguments))})"
-    return arguments if call.result is None else f"{arguments} -> {_text(call.result)}"
+    arguments = f"({', '.join(map(value_text, call.arguments))})"
+    return arguments if call.result is None else f"{arguments} -> {value_text(call.result)}"
 
 
-def values_json(call: Call) -> dict[str, object]:
+def values_json(call: Call | ValueCall) -> dict[str, object]:
     if call.arguments is None:
         return {}
     named = [*enumerate(call.arguments), ("result", call.result)]
@@ -31,7 +31,7 @@ def values_json(call: Call) -> dict[str, object]:
     }
 
 
-def _text(value: object) -> str:
+def value_text(value: object) -> str:
     if isinstance(value, str):
         text = printable(value.replace("\\", "\\\\").replace('"', '\\"'))
         return f'"{text}"' + "..." * isinstance(value, CutString)

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from ptcap import lazy
 
 _NAMES = {
+    "answers.calls.by_value": "ValueCall calls_with_value",
     "answers.calls.model": "Call CallBranch CallDetail Distribution FunctionCalls",
     "answers.calls.slowest": "call_detail function_calls",
     "answers.diff.by_cost": "Change CostDiff FunctionChange diff_costs",
@@ -39,6 +40,8 @@ _NAMES = {
 }
 
 if TYPE_CHECKING:
+    from ptcap.answers.calls.by_value import ValueCall as ValueCall
+    from ptcap.answers.calls.by_value import calls_with_value as calls_with_value
     from ptcap.answers.calls.model import Call as Call
     from ptcap.answers.calls.model import CallBranch as CallBranch
     from ptcap.answers.calls.model import CallDetail as CallDetail

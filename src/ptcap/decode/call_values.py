@@ -7,7 +7,7 @@ trace, the nth time has the nth record. If the two counts differ, nothing there 
 from __future__ import annotations
 
 import os
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -88,6 +88,16 @@ class CallValues:
     def at(self, tid: int, instructions: int) -> Values | None:
         """Those as a function's first instruction ran, after so many of its thread's."""
         return self._values(tid, self._entry_at(tid, instructions)) if self.watched else None
+
+    def position_of(self, tid: int, record: Place, key: int) -> int | None:
+        """How many instructions its thread ran before the call that has this record."""
+
+        def first_key(stretch: _Stretch) -> int:
+            return stretch.piece.extent.file_offset(0) if stretch.piece else -1
+
+        index = bisect_left(self._thread(tid)[1], key, key=first_key) - 1
+        entries = self._entries(tid, index) if index >= 0 else {}
+        return next((count for count, entry in entries.items() if entry.record == record), None)
 
     def _values(self, tid: int, entry: _Entry | None) -> Values | None:
         if not entry or entry.record is None:

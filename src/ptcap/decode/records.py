@@ -61,6 +61,14 @@ def gaps_in(log: bytes) -> Iterator[GapRecord]:
         yield gap_at(log, index)
 
 
+def suspensions_at(log: bytes, address: int) -> Iterator[int]:
+    """The records at which tracing stopped, to go on at `address`."""
+    kinds, addresses, index = log[:: RECORD.size], addresses_of(log), -1
+    while (index := kinds.find(native.RECORD_SUSPEND, index + 1)) >= 0:
+        if addresses[index] == address:
+            yield index
+
+
 def block_at(log: bytes, index: int) -> BlockRecord | GapRecord:
     kind, *fields = RECORD.unpack_from(log, index * RECORD.size)
     return BlockRecord(*fields) if kind == native.RECORD_BLOCK else gap_at(log, index)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ptcap.cli import _process_tree, _show
+from ptcap.cli import _crashes, _process_tree, _show
 from ptcap.reader.model import PtConfig, Target
 from ptcap.reader.session.directory import load
 
@@ -33,11 +33,14 @@ def command(path: Path, everything: bool, as_json: bool) -> None:
     session = load(path)
     if as_json:
         processes = [process.to_json() for process in session.processes]
-        _show.echo_json(_show.session_json(session) | {"processes": processes})
+        _show.echo_json(
+            _show.session_json(session) | _crashes.as_json(session) | {"processes": processes}
+        )
         return
     lines = [_show.field("session", _show.quoted(session.path))]
     if session.target:
         lines.append(_show.field("target", _target_text(session.target)))
+    lines += _crashes.lines(session, everything=everything)
     if cpu := session.cpu:
         model = f"family {cpu.family}, model {cpu.model}, stepping {cpu.stepping}"
         lines.append(_show.field("processor", f"{cpu.vendor}, {model}"))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ptcap import decode
-from ptcap.cli import _decoding, _show
+from ptcap.cli import _crashes, _decoding, _show
 from ptcap.cli._progress import progress
 from ptcap.decode.model import guess_note, has_waits
 from ptcap.decode.worker_pool import workers
@@ -123,7 +123,7 @@ def command(
         facts = _report_json(session, profile, functions[: limit or None], missing)
         _show.echo_json(facts | {"tree": _tree_json(profile, min_share or 0)} if tree else facts)
         return
-    lines = _heading(session, profile)
+    lines = _heading(session, profile) + _crashes.lines(session)
     if html:
         lines.append(f"wrote {_show.quoted(html)}; open it in a browser")
     elif tree:
@@ -247,6 +247,7 @@ def _report_json(
     return {
         "backend": session.backend,
         "complete": session.complete,
+        **_crashes.as_json(session),
         "has_hardware_time": profile.has_time,
         "instructions": profile.instructions,
         "errors": [_decoding.gap_json(gap) for gap in profile.gaps if gap.is_error],

@@ -1,0 +1,141 @@
+"""Where a crash happened: its thread up to the fault, and what the instruction there used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ptcap.answers.history import TAIL, Step, ThreadHistory, history, history_until
+from ptcap.decode.following import SessionContext
+from ptcap.errors import UsageError
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from ptcap.reader import Crash, Session
+
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")  # the others come after their instruction
+_U64 = (1 << 64) - 1
+
+
+class Operands(NamedTuple):
+    """The registers that an instruction read, and the addresses of the memory that it used."""
+
+    instruction: Step
+    registers: dict[str, int]
+    addresses: list[int]
+
+
+class CrashSite(NamedTuple):
+    """`thread` ends at the fault if `is_at_fault`, and otherwise where its trace does."""
+
+    crash: Crash
+    thread: ThreadHistory | None
+    is_guess: bool  # whether that is the thread that crashed
+    is_at_fault: bool
+    operands: Operands | None
+
+
+def crash_site(
+    session: Session,
+    crash: Crash,
+    *,
+    count: int,
+    every_instruction: bool = False,
+    tail: int | None = TAIL,
+    ends: Sequence[ThreadHistory] | None = None,
+) -> CrashSite:
+    """`ends` are the threads' histories with these settings, if they are at hand."""
+    tid, is_guess = (crash.tid, False) if crash.tid else _suspect(session, crash.pid, ends)
+    rip = (crash.registers or {}).get("rip")
+    thread = None
+    if tid and rip is not None and crash.is_handled:
+        thread = history_until(session, tid, rip, count, every_instruction, tail)
+    is_at_fault = thread is not None or not crash.is_handled
+    if tid and not thread:
+        if ends is None:
+            ends = _end_of(session, tid, count, every_instruction, tail)
+        thread = next((end for end in ends if (end.pid, end.tid) == (crash.pid, tid)), None)
+    stopped = thread.interrupted if thread else None
+    is_fault = crash.signal in _FAULTS and (crash.code or 0) > 0
+    if is_fault and rip is not None:  # with --filter or after a gap, the trace stops short of it
+        is_at_fault &= stopped is not None and stopped.place.address == rip
+    operands = None
+    if thread and stopped and is_fault and is_at_fault and crash.registers:
+        operands = _operands(session, thread, stopped, crash)
+    return CrashSite(crash, thread, is_guess, is_at_fault, operands)
+
+
+def _end_of(
+    session: Session, tid: int, count: int, every_instruction: bool, tail: int | None
+) -> list[ThreadHistory]:
+    try:
+        return history(
+            session, count=count, every_instruction=every_instruction, tid=tid, tail=tail
+        )
+    except UsageError:  # it is not in the trace, as in a region of another thread
+        return []
+
+
+def _suspect(
+    session: Session, pid: int, ends: Sequence[ThreadHistory] | None
+) -> tuple[int | None, bool]:
+    """Where no tracer saw who got the signal. Those that did not are mostly waiting."""
+    tids = {thread.tid for thread in session.threads if thread.pid == pid}
+    if len(tids) == 1:
+        return tids.pop(), False
+    if ends is None:
+        ends = history(session, count=0, tail=1 << 16, sources=False)
+    likeliest = max((end for end in ends if end.pid == pid), key=_suspicion, default=None)
+    return likeliest.tid if likeliest else None, True
+
+
+def _suspicion(thread: ThreadHistory) -> tuple[bool, bool, int]:
+    innermost = [frame.function.name for frame in thread.stack[:4]]
+    is_plain = any(name in ("[unmapped]", "abort", "raise", "gsignal") for name in innermost)
+    return is_plain, thread.interrupted is not None, thread.time or 0
+
+
+def _operands(
+    session: Session, thread: ThreadHistory, stopped: Step, crash: Crash
+) -> Operands | None:
+    """After a jump to nowhere they are the branch's, which changed no register but rsp."""
+    registers, step = dict(crash.registers or {}), stopped
+    if crash.signal == "SIGSEGV" and crash.address == stopped.place.address:
+        last = thread.steps[-1] if thread.steps else None
+        if not (isinstance(last, Step) and last.target and last.target.address == crash.address):
+            return None
+        step = last
+    address = step.place.address
+    code = SessionContext(session).memory.join(thread.pid, thread.time, address).code
+    if not code or registers.get("cs", 0x33) != 0x33:
+        return None
+    return Operands(step, *_used_by(code, address, registers, has_run=step is not stopped))
+
+
+def _used_by(
+    code: bytes, address: int, registers: Mapping[str, int], *, has_run: bool
+) -> tuple[dict[str, int], list[int]]:
+    from iced_x86 import Decoder, InstructionInfoFactory, OpAccess, Register, RegisterExt
+
+    instruction = Decoder(64, code, ip=address).decode()
+    if has_run and "rsp" in registers:
+        before = registers["rsp"] - instruction.stack_pointer_increment & _U64
+        registers = {**registers, "rsp": before}
+    names = {number: name.lower() for name, number in vars(Register).items() if name.isupper()}
+    names |= {Register.FS: "fs_base", Register.GS: "gs_base"}
+
+    def name_of(register: Any) -> str:
+        return names[RegisterExt.full_register(register)]
+
+    facts = InstructionInfoFactory().info(instruction)
+    unread = OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.NONE
+    read = [name_of(used.register) for used in facts.used_registers() if used.access not in unread]
+    addresses = []
+    for memory in facts.used_memory():
+        segment = memory.segment if memory.segment in (Register.FS, Register.GS) else Register.NONE
+        terms = [(memory.base, 1), (memory.index, memory.scale), (segment, 1)]
+        terms = [(register, scale) for register, scale in terms if register != Register.NONE]
+        if all(name_of(r) in registers and RegisterExt.size(r) != 4 for r, _ in terms):
+            total = sum(registers[name_of(register)] * scale for register, scale in terms)
+            addresses.append(total + memory.displacement & _U64)
+    return {name: registers[name] for name in read if name in registers}, addresses

@@ -1,0 +1,126 @@
+"""`history --value`: the calls that took or returned a value, as lines and as JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from ptcap import decode
+from ptcap.cli import _stacks
+from ptcap.errors import UsageError
+from ptcap.reader.session import layout
+
+if TYPE_CHECKING:
+    from ptcap.answers.crash import CrashSite
+    from ptcap.decode import ValueCall
+    from ptcap.reader import Session
+
+LISTED_FRAMES = 16
+CRASH_CALLS, CRASH_VALUES = 4, 2
+_LOWEST_POINTER = 1 << 16
+_GENERAL = ("rdi", "rsi", "rax", "rbx", "rcx", "rdx", "rbp", *(f"r{n}" for n in range(8, 16)))
+
+
+class Answer(NamedTuple):
+    value: int | float | str
+    name: str | None  # of the register that held it
+    calls: list[ValueCall]
+    has_more: bool
+    remark: str = ""
+
+
+def ask(session: Session, text: str, count: int, tid: int | None) -> Answer:
+    """A register and `address` are those of the crash, and are looked for in its process."""
+    if (value := _literal(text)) is not None:
+        return _answer(session, value, None, count, None, tid)
+    crash = next((c for c in session.crashes if tid and c.tid == tid), session.crash)
+    known = {**(crash.registers or {}), "address": crash.address} if crash else {}
+    if not crash or (held := known.get(name := text.removeprefix("$").lower())) is None:
+        raise UsageError(
+            f"{text!r} is not a number, nor anything that is known of a crash in this session",
+            remedy=f"give one such as 0x55d0c0de12a0 or rdi, or for a string '\"{text}\"'",
+        )
+    return _answer(session, held, name, count, crash.pid, tid)
+
+
+def of_crash(session: Session, site: CrashSite) -> list[Answer]:
+    """For the pointers that the instruction used, or else for those in other registers."""
+    if layout.WATCHED not in session.checksums.names or not (registers := site.crash.registers):
+        return []
+    used = site.operands.registers if site.operands else {}
+    others = {name: registers[name] for name in _GENERAL if name in registers}
+    answers: dict[int, Answer] = {}
+    for held, remark in (used, ""), (others, ", which the instruction did not use"):
+        for name, value in held.items():
+            if value >= _LOWEST_POINTER and value not in answers:
+                answer = _answer(session, value, name, CRASH_CALLS, site.crash.pid, None)
+                answers[value] = answer._replace(remark=remark if site.operands else "")
+        if found := [answer for answer in answers.values() if answer.calls]:
+            return found[:CRASH_VALUES]
+    return []
+
+
+def lines(session: Session, answer: Answer) -> list[str]:
+    from ptcap.cli._values import value_text, values_text
+
+    value, name, calls, has_more, remark = answer
+    is_pointer = isinstance(value, int) and (value >= _LOWEST_POINTER or name)
+    subject = f"{value:#x}" if is_pointer else value_text(value)
+    subject += f" ({name} at the crash{remark})" if name else ""
+    if not calls:
+        return [f"no recorded call took or returned {subject}"]
+    which = f"the last {len(calls)} calls" if has_more else "the calls"
+    found = [f"{which} that took or returned {subject}, oldest first"]
+    for call in calls:
+        process = f" of process {call.pid}" * (call.pid != call.tid)
+        found.append(f"  {call.function}{values_text(call)}  in thread {call.tid}{process}")
+        found += _stacks.stack_lines(call.stack, LISTED_FRAMES)
+        if not call.stack:
+            found.append("    (no stack: the trace does not show this call)")
+        elif any(frame.is_guess for frame in call.stack):
+            found.append("    (partly a guess: a stack was switched or unwound)")
+    if len({call.tid for call in calls}) > 1 and session.times != "measured":
+        found.append("  (calls that different threads made close together may be out of order)")
+    if any(s.kind != "continuous" for stream in session.streams for s in stream.segments):
+        found.append("  (only windows were recorded, so calls and outer frames may be missing)")
+    return found
+
+
+def as_json(answer: Answer) -> dict[str, object]:
+    from ptcap.cli._values import values_json
+
+    calls = [
+        {
+            name: getattr(call, name)
+            for name in ("function", "pid", "tid", "took", "returned", "time")
+        }
+        | values_json(call)
+        | {"start": call.position.instructions if call.position else None}
+        | {"stack": [_stacks.frame_json(frame) for frame in call.stack]}
+        for call in answer.calls
+    ]
+    facts = {"value": answer.value, "register": answer.name, "has_earlier_calls": answer.has_more}
+    return {**facts, "calls": calls}
+
+
+def _answer(
+    session: Session,
+    value: float | str,
+    name: str | None,
+    count: int,
+    pid: int | None,
+    tid: int | None,
+) -> Answer:
+    calls = decode.calls_with_value(session, value, last=count and count + 1, pid=pid, tid=tid)
+    return Answer(value, name, calls[-count:], 0 < count < len(calls))
+
+
+def _literal(text: str) -> int | float | str | None:
+    if len(text) > 1 and text[0] == text[-1] == '"':
+        return text[1:-1]
+    with contextlib.suppress(ValueError):
+        return int(text, 0)
+    with contextlib.suppress(ValueError):
+        return number if math.isfinite(number := float(text)) else None
+    return None
