@@ -44,6 +44,7 @@ class RecordingOptions(TypedDict, total=False):
     values: str | Sequence[str] | None
     repeatable: bool
     core: bool
+    watch_crashes: bool
 
 
 class Options(NamedTuple):
@@ -75,6 +76,7 @@ class Options(NamedTuple):
     values: tuple[str, ...] = ()
     repeatable: bool = False
     core: bool = False
+    watch_crashes: bool = False
 
 
 def parse_options(given: RecordingOptions, mode: Mode) -> Options:
@@ -109,6 +111,7 @@ def parse_options(given: RecordingOptions, mode: Mode) -> Options:
         values=(values,) if isinstance(values, str) else tuple(values),
         repeatable=bool(given.get("repeatable")),
         core=bool(given.get("core")),
+        watch_crashes=bool(given.get("watch_crashes") or given.get("core")),
     )
     if options.duration == 0:
         raise UsageError("--duration 0 would record nothing", remedy="give a time such as 250ms")

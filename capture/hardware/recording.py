@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -15,6 +14,7 @@ from ptcap.capture.hardware.rings import MapError
 from ptcap.capture.hardware.trace_writer import TraceWriter
 from ptcap.capture.hardware.watch.event_copies import EventCopies, SwapGuard
 from ptcap.capture.hardware.watch.generated_code import GeneratedCode, needs_copying
+from ptcap.capture.hardware.watch.leak_checks import checks_for_leaks
 from ptcap.capture.hardware.watch.process_facts import ProcessFacts
 from ptcap.capture.hardware.watch.process_watcher import (
     Ended,
@@ -29,8 +29,6 @@ from ptcap.capture.host import locked_memory, machine
 from ptcap.capture.host.backend_choice import with_way_out
 from ptcap.capture.host.diagnosis import explain_ptrace_denial
 from ptcap.capture.target import procfs
-from ptcap.elf.file import Elf
-from ptcap.errors import FormatError
 
 if TYPE_CHECKING:
     from ptcap.capture.hardware.watch.value_samples import ValueSamples
@@ -52,7 +50,11 @@ class HardwareRecording:
         self._finished = False
         target = job.target
         self._is_inherited = target.mode != "region" and not plan.options.per_thread
-        if plan.trigger and target.mode == "run" and not target.seized:
+        if (
+            (plan.trigger or plan.options.watch_crashes)
+            and target.mode == "run"
+            and not target.seized
+        ):
             raise explain_ptrace_denial(None)
         with contextlib.ExitStack() as undo:
             self._watcher = self._open_watcher()
@@ -64,7 +66,9 @@ class HardwareRecording:
             with contextlib.suppress(OSError):
                 self._facts.threads = len(target.threads())
             self._generated = GeneratedCode(job.directory, self._writer.service)
-            self._stops = PtraceStops(target, exiting=self._exiting, reaped=self._writer.reaped)
+            self._stops = PtraceStops(
+                target, exiting=self._exiting, reaped=self._writer.reaped, crashes=job.crashes
+            )
             undo.callback(self._stops.release)
             self._values = self._sample_values()
             if self._values:
@@ -129,6 +133,9 @@ class HardwareRecording:
             kernel = Kernel().save(job.directory)
         lacks = shortfalls.problems(job, plan, self._facts, writer.failure)
         lacks = chain(lacks, self._values.problems if self._values else ())
+        lacks = chain(lacks, self._stops.problems)
+        for note in self._process_facts.notes:
+            job.crashes.ended(note.pid, note.returncode)
         return kernel._replace(
             problems=[*writer.problems, *self._generated.problems, *kernel.problems, *lacks],
             process_notes=self._process_facts.notes,
@@ -228,7 +235,9 @@ class HardwareRecording:
         if self._plan.trigger:
             from ptcap.capture.hardware.watch.breakpoints import Breakpoints
 
-            self._stops.watch_trigger(Breakpoints(self._plan.trigger))
+            self._stops.follow(Breakpoints(self._plan.trigger))
+        elif self._plan.options.watch_crashes:
+            self._stops.follow(None)
         else:
             target.release()
 
@@ -272,17 +281,5 @@ class HardwareRecording:
     def _watch_exit(self, pid: int) -> None:
         if pid not in self._considered:
             self._considered.add(pid)
-            if not _checks_for_leaks(pid):
+            if not checks_for_leaks(pid):
                 self._stops.watch_exit(pid)
-
-
-def _checks_for_leaks(pid: int) -> bool:
-    """LeakSanitizer traces its own process as that exits, and fails if we already do."""
-    with contextlib.suppress(OSError, FormatError):
-        names = (os.path.basename(area.name) for area in procfs.executable_areas(pid))
-        if any(name.startswith((b"libasan.", b"liblsan.", b"libclang_rt.")) for name in names):
-            return True
-        program = Elf.open(f"/proc/{pid}/exe")
-        exported = program.section(".dynstr")
-        return exported is not None and b"__lsan_" in program.contents(exported)
-    return False

@@ -10,7 +10,9 @@ import re
 MORE_MEMORY = "raise the limit on memory: `ulimit -v`, or the container's"
 
 # The flags that are also keywords: those that take no value, and then the others.
-_SWITCHES = "force|kernel|per-thread|wait-all|lean|no-cache|inline|python|repeatable"
+_SWITCHES = (
+    "force|kernel|per-thread|wait-all|lean|no-cache|inline|python|repeatable|core|watch-crashes"
+)
 _SETTINGS = (
     "output|backend|engine|cpu|preset|pt|buffer-size|max-size|duration|last|trigger|filter|sample|"
     "perf|sysroot|archive|start|end|min-duration|binary|fork-at|persistent|values|jobs|tail|tid"

@@ -1,4 +1,4 @@
-"""ptrace beside a hardware recording: for a trigger, and to read memory as a process exits.
+"""ptrace beside a hardware recording: for a trigger, for crashes, and to read memory at an exit.
 
 Nothing is traced unless one of these needs it, since a traced process cannot be debugged.
 """
@@ -11,12 +11,16 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ptcap.capture.hardware.watch.leak_checks import checks_for_leaks
 from ptcap.capture.host import explain_ptrace_denial
 from ptcap.capture.target import procfs, ptrace
 from ptcap.capture.target.process import Target
 from ptcap.capture.target.seize import seize_all
+from ptcap.reader.problems import Problem
+from ptcap.reader.session.crashes import SIGNALS
 
 if TYPE_CHECKING:
+    from ptcap.capture.crash.watch import CrashWatch
     from ptcap.capture.hardware.watch.breakpoints import Breakpoints
 
 _FOLLOW = ptrace.O_TRACECLONE | ptrace.O_TRACEFORK | ptrace.O_TRACEVFORK
@@ -31,6 +35,7 @@ class PtraceStops:
         *,
         exiting: Callable[[int], None],
         reaped: Callable[[int, int], None],
+        crashes: CrashWatch | None = None,
     ) -> None:
         """`exiting` is given each traced thread that is about to exit. `reaped` is given the pid
         and wait status of any other child of ours that has ended."""
@@ -38,23 +43,34 @@ class PtraceStops:
         self._target = target
         self._exiting = exiting
         self._reaped = reaped
+        self._crashes = crashes
+        self._unwatched: list[int] = []
         self._breakpoints: Breakpoints | None = None
         self._threads: set[int] = set()
         self._held: int | None = None  # the thread that reached the trigger
 
-    def watch_trigger(self, breakpoints: Breakpoints) -> None:
-        """Arm every thread, and let a held target go. Raises UnavailableError."""
+    @property
+    def problems(self) -> list[Problem]:
+        remedy = "set ASAN_OPTIONS=detect_leaks=0, or pass --backend software"
+        what = "was not watched for crashes, as LeakSanitizer fails under ptrace"
+        return [Problem("unwatched", f"process {p} {what}", remedy=remedy) for p in self._unwatched]
+
+    def follow(self, breakpoints: Breakpoints | None) -> None:
+        """Trace every thread, arm it, and let a held target go. Raises UnavailableError."""
         target, self._breakpoints = self._target, breakpoints
         options = ptrace.O_TRACEEXEC | ptrace.O_TRACEEXIT
-        options |= 0 if target.mode == "region" else _FOLLOW
-        if target.mode != "run":
-            only = target.tid if target.mode == "region" else None
+        only = target.tid if target.mode == "region" and breakpoints else None
+        options |= 0 if only else ptrace.O_TRACECLONE if target.mode == "region" else _FOLLOW
+        if self._must_not_watch(target.pid):
+            target.release()
+        elif target.mode != "run":
             self._threads.update(seize_all(target.pid, options, only=only))
         elif target.seized:
             target.seized = False  # ours now
             self._threads.add(target.pid)
             ptrace.set_options(target.pid, options)
-            breakpoints.arm(target.pid)
+            if breakpoints:
+                breakpoints.arm(target.pid)
             ptrace.resume(target.pid)
         else:
             raise explain_ptrace_denial(None)
@@ -125,7 +141,7 @@ class PtraceStops:
 
     def _continue(self, tid: int, event: int, number: int) -> None:
         breakpoints = self._breakpoints
-        if event == ptrace.EVENT_EXIT:
+        if event == ptrace.EVENT_EXIT or (event == ptrace.EVENT_EXEC and self._must_not_watch(tid)):
             self._let_go(tid, event, number)
             return
         if breakpoints and event in (ptrace.EVENT_STOP, ptrace.EVENT_EXEC):
@@ -141,8 +157,19 @@ class PtraceStops:
             ptrace.listen(tid)
         else:
             if number and not event:
-                self._target.signalled[number] = tid
+                self._note_signal(tid, number)
             ptrace.resume(tid, 0 if event else number)
+
+    def _must_not_watch(self, pid: int) -> bool:
+        if found := not self._breakpoints and checks_for_leaks(pid):
+            self._unwatched.append(pid)
+        return found
+
+    def _note_signal(self, tid: int, number: int) -> None:
+        if (pid := _process_of(tid)) == self._target.pid:
+            self._target.signalled[number] = tid
+        if self._crashes and number in SIGNALS:
+            self._crashes.signalled(pid, tid, ptrace.get_siginfo(tid), ptrace.get_registers(tid))
 
     def _rearm_process(self, tid: int, breakpoints: Breakpoints) -> None:
         """The loader has changed the mappings. The other threads are armed when they stop."""
@@ -155,6 +182,9 @@ class PtraceStops:
         breakpoints = self._breakpoints
         if event == ptrace.EVENT_EXIT:
             self._exiting(tid)
+            if self._crashes:
+                status = ptrace.event_message(tid)
+                self._crashes.exiting(_process_of(tid), tid, status, ptrace.get_registers(tid))
         elif breakpoints and event and _trap_is_pending(tid):
             # It reached a breakpoint just as it was interrupted. Untraced, it would die of it.
             ptrace.resume(tid)
@@ -167,6 +197,10 @@ class PtraceStops:
             self._breakpoints.disarm(tid)
         ptrace.detach(tid, deliver)
         self._threads.discard(tid)
+
+
+def _process_of(tid: int) -> int:
+    return int(procfs.status(tid)["Tgid"])
 
 
 def _is_ours(tid: int) -> bool:

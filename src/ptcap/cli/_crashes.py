@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 LISTED_CRASHES = 5
 _SECRETS = "it holds the program's memory, with any secrets, so mind who gets this session"
-_UNSEEN = "no more was seen of it; with --core, or --backend software, ptcap follows signals"
+_UNSEEN = "its address and registers are not known; --watch-crashes gets them"
 
 
 def lines(session: Session, *, everything: bool = False) -> list[str]:

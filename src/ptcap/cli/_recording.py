@@ -52,6 +52,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--python": {"is_flag": True, "help": "Give Python functions frames, in CPython 3.12+."},
     "--values": {"metavar": "SPEC", "multiple": True, "help": "A function's arguments and result."},
     "--core": {"is_flag": True, "help": "Save a crash's memory, with any secrets in it."},
+    "--watch-crashes": {"is_flag": True, "help": "On hardware, get their registers by ptrace."},
     "--repeatable": {"is_flag": True, "help": "Fix the addresses, and empty the environment."},
     "--ready-file": {"metavar": "PATH", "type": _PATH, "help": "Write a line here once live."},
     "--dry-run": {"is_flag": True, "help": "Print the perf command, and record nothing."},

@@ -149,14 +149,14 @@ def hold_a_crowd(rounds):
         places = resolve_trigger("reached", Scope.of(target))
         for _ in range(rounds):
             tracer = PtraceStops(target, exiting=print, reaped=print)
-            tracer.watch_trigger(Breakpoints(places))
+            tracer.follow(Breakpoints(places))
             wait_until(tracer.service)
             tracer.hold()
             wait_until(lambda: all(procfs.status(t)["State"][0] == "t" for t in target.threads()))
             tracer.release()
             assert {procfs.status(tid)["TracerPid"] for tid in target.threads()} == {"0"}
             tracer = PtraceStops(target, exiting=print, reaped=print)
-            tracer.watch_trigger(Breakpoints(places))
+            tracer.follow(Breakpoints(places))
             wait_until(tracer.service)
             tracer.release()  # at once, while other threads are running into the breakpoint
         child.communicate(b"\n")
