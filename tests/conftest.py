@@ -36,6 +36,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def cut_every(monkeypatch):
     """A function that sets the size of the pieces in which a trace is decoded."""
+    monkeypatch.setattr("ptcap.answers.last_session._last", {})
+    monkeypatch.setattr("ptcap.answers.last_session.SMALL", -1)  # it would keep the first cuts
     return lambda size: monkeypatch.setattr("ptcap.decode.pieces.PIECE_SIZE", size)
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ptcap.reader.session.directory import Session
 
 Progress = Callable[[int, int | None], None]
+_State = tuple[int, int, int, int] | None
 
 # Without these, no stream decodes as it should.
 SHARED_FILES = (layout.MANIFEST, layout.MAPS, layout.TASKS, layout.SIDEBAND)
@@ -38,7 +39,8 @@ class Checksums:
         self._directory = directory
         self._manifest = manifest
         self._claimed = {layout.check_name(e.file, source): Checksum(*e[1:]) for e in entries}
-        self._found: dict[tuple[object, ...], Checksum] = {}  # by the state of the file
+        self._found: dict[str, tuple[_State, Checksum]] = {}
+        self._seen: dict[str, _State] = {}  # by path
 
     @cached_property
     def fingerprint(self) -> int:
@@ -86,21 +88,33 @@ class Checksums:
                 progress(done, total)
         return problems
 
+    def watch(self) -> Callable[[], bool]:
+        """A quick test of whether the files asked about so far are still as they then were."""
+        paths, states = list(self._seen), list(self._seen.values())
+        return lambda: list(map(_state_of, paths)) == states
+
     def _read(self, name: str) -> Checksum | str:
         """Or why it cannot be read."""
+        path = f"{self._directory}/{name}"
+        state = self._seen[path] = _state_of(path)
         try:
-            path = layout.inside(self._directory, name)
-            status = os.stat(path)
-            state = name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            if state not in self._found:
-                self._found[state] = checksum_of(path)
-            return self._found[state]
+            if name not in self._found or not state or self._found[name][0] != state:
+                self._found[name] = state, checksum_of(layout.inside(self._directory, name))
+            return self._found[name][1]
         except SessionError:
             return layout.LEADS_OUT
         except FileNotFoundError:
             return "is missing"
         except OSError as error:
             return f"cannot be read ({error.strerror})"
+
+
+def _state_of(path: str) -> _State:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def find_damage(session: Session, progress: Progress | None = None) -> list[Problem]:

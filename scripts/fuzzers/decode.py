@@ -120,7 +120,9 @@ def _follow(settings, host, trace):
             taken.append(flow.take())
         outputs[mode] = [*taken, flow.take()]
         totals.add(sum(instructions for _, _, instructions in outputs[mode]))
-        flow.take_coverage()
+        counts = flow.take_coverage()
+        counts.add_to(bytearray(7))
+        counts.rows()
     assert len(totals) == 1
     _assert_stacks_agree(outputs)
     counts = memoryview(native.count_packets(trace, errata)[0]).cast("Q")

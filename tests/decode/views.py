@@ -59,6 +59,9 @@ def stacks_of(session, name, is_wanted, **options):
 def assert_views_agree(session):
     """The profile, the calls, the blocks and the coverage each reach their totals another way."""
     profile, coverage = decode.profile(session), decode.coverage(session)
+    warm = decode.coverage(session)  # its blocks are linked by now, so it takes the quick way
+    assert warm.bitmap() == decode.Coverage(edges=coverage.edges).bitmap()
+    assert warm == coverage
     own = {e.function: e.instructions for e in profile.functions if e.instructions}
 
     by_blocks, size = Counter(), 0

@@ -97,6 +97,8 @@ class Graph:
     """The blocks of `size` bytes from `origin` in an image, of which `code` has those saved."""
 
     size: int
+    salt: int  # of the image, for the hash of an edge
+    is_uncovered: bool  # its edges are left out of bitmaps
     bytes_held: int
     def __init__(self, origin: int, size: int, code: bytes, /) -> None: ...
     def describe(self, offset: int, /) -> _Stretch:
@@ -148,9 +150,21 @@ class Flow:
     def take(self) -> tuple[bytes, bytes, int]:
         """The records, the mode's bulk data and the instruction count since the last call."""
 
-    def take_coverage(self) -> tuple[bytes, bytes]: ...
+    def take_coverage(self) -> Counts: ...
     def returns(self) -> tuple[bytes, int, bool, bool]:
         """The stack of compressed returns, and its `borrowed`, `severed` and `wanting`."""
+
+class Counts:
+    """How often blocks and edges ran. Its length is how many counters that takes."""
+
+    graphs: dict[int, Graph]  # by id(), as the rows name them
+    def __len__(self) -> int: ...
+    def update(self, other: Counts, /) -> None: ...
+    def rows(self) -> tuple[bytes, bytes]:
+        """Each Range and each Edge, of counts.c. One may come twice, with a share of its count."""
+
+    def add_to(self, bitmap: Buffer, /) -> None:
+        """Add each edge to its counter."""
 
 class Tally:
     """Counts by function, and with `has_tree` by call path, that stacks add to when cleared."""

@@ -16,6 +16,7 @@ from ptcap.decode.model import Function, Image
 from ptcap.decode.stacks.roles import BINDER_STARTS, role_of
 from ptcap.elf import Symbol, SymbolTable, demangle
 from ptcap.elf.file import ProgramHeader, address_of, offset_of
+from ptcap.reader.session.identity import salt_of
 
 PAGE = 4096
 LONGEST_STRETCH = 1 << 32
@@ -93,7 +94,8 @@ class Region(native.Graph):
     """`size` bytes from `offset` in an image, of which `code` has as many as were saved."""
 
     def __init__(self, names: Names, offset: int, size: int, code: bytes, flags: int = 0) -> None:
-        super().__init__(offset % PAGE, size, code)
+        super().__init__(offset, size, code)
+        self.salt = salt_of(names.image._identity)
         self.names = names
         self.offset = offset
         self.code = code

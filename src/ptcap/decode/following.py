@@ -6,7 +6,7 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from ptcap.decode import _native as native
 from ptcap.decode.code_regions import Names, Region
@@ -95,6 +95,10 @@ class SessionContext:
             self._inlined[region] = InlinedRegion(region, self.file(region.names.image))
         return self._inlined[region]
 
+    def locate(self, pid: int, time: int | None, address: int) -> tuple[native.Graph, int]:
+        region, start = self.memory.locate(pid, time, address)
+        return self.graph_of(region), start
+
     def function(self, function: int) -> Function:
         """By id: one that was met in this process, or that `functions` was given."""
         if function not in self.functions:
@@ -120,6 +124,21 @@ class SessionContext:
             )
             self._pointer_files[stream] = path if is_sound else None
         return self._pointer_files[stream]
+
+    def flow_inputs(self, piece: Piece, mode: int) -> dict[str, Any]:
+        """What a flow takes from the session, as its keywords."""
+        session = self.session
+        pointers = None if mode == native.MODE_COVERAGE else self.pointer_file(piece.stream)
+        return {
+            "data": piece.extent.read(session.streams[piece.stream]),
+            "limit": piece.size,
+            "errata": errata(session),
+            "has_branches": session.config.branch,
+            "clock": clock_settings(session, piece.reference),
+            "time": piece.tsc,
+            "pointers": _mapped(pointers),
+            "spans": b"".join(_SPAN.pack(*span) for span in piece.extent.spans),
+        }
 
     def time(self, tsc: int) -> int | None:
         return self.session.clock.to_time(tsc) if tsc and self.session.clock else None
@@ -169,15 +188,14 @@ class _Host:
     """Answers the native flow's questions about the address space that it is in."""
 
     def __init__(self, context: SessionContext) -> None:
-        self._memory, self._graph_of = context.memory, context.graph_of
+        self._context, self._memory = context, context.memory
         self.pid = 0
         self.time: int | None = None
 
     def locate(self, address: int, straddling: bool, /) -> tuple[native.Graph, int]:
         if straddling:
-            return self._graph_of(self._memory.join(self.pid, self.time, address)), address
-        region, start = self._memory.locate(self.pid, self.time, address)
-        return self._graph_of(region), start
+            return self._context.graph_of(self._memory.join(self.pid, self.time, address)), address
+        return self._context.locate(self.pid, self.time, address)
 
     def is_filtered_out(self, address: int, /) -> bool:
         return self._memory.is_filtered_out(self.pid, self.time, address)
@@ -189,29 +207,17 @@ class Follower:
     def __init__(
         self, context: SessionContext, piece: Piece, mode: int, returns: tuple[int, ...]
     ) -> None:
-        session = context.session
         self._context = context
         self._piece = piece
-        self._stream = session.streams[piece.stream]
+        self._stream = context.session.streams[piece.stream]
         self._host = _Host(context)
         self._turn: Turn | None = None
         self._execs = self._changes = self._turns = 0
         self.first_returns = returns
         self._start = piece.tsc
         self._is_first = True
-        self.flow = native.Flow(
-            data=piece.extent.read(self._stream),
-            host=self._host,
-            mode=mode,
-            limit=piece.size,
-            errata=errata(session),
-            has_branches=session.config.branch,
-            clock=clock_settings(session, piece.reference),
-            time=piece.tsc,
-            returns=returns,
-            pointers=_mapped(context.pointer_file(piece.stream)),
-            spans=b"".join(_SPAN.pack(*span) for span in piece.extent.spans),
-        )
+        inputs = context.flow_inputs(piece, mode)
+        self.flow = native.Flow(host=self._host, mode=mode, returns=returns, **inputs)
 
     def __iter__(self) -> Iterator[Slice]:
         until = 0

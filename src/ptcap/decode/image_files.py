@@ -104,10 +104,16 @@ def saved_image(
     session: Session, image: Image, path: Path, folders: Folders | None = None
 ) -> ImageFile:
     """The image at `path`, with the debug files that the session keeps for it."""
+    return ImageFile(
+        image, path, DebugSearch(image.filename, saved_debug_files(session, path), folders)
+    )
+
+
+def saved_debug_files(session: Session, path: Path) -> list[Path]:
     prefix = layout.debug_prefix(_name_of(session, path))
     names = [name for name in session.checksums.names if name.startswith(prefix)]
     saved = (session.file(name) for name in names if not session.checksums.damage_to(name))
-    return ImageFile(image, path, DebugSearch(image.filename, list(filter(None, saved)), folders))
+    return list(filter(None, saved))
 
 
 def image_of(session: Session, mapping: Mapping) -> tuple[Image, bool]:

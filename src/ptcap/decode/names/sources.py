@@ -6,12 +6,12 @@ import os
 import zlib
 from collections.abc import Iterator
 from functools import cache as remembered
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ptcap.decode.code_regions import Names, cache
-from ptcap.decode.image_files import image_of, read_saved, saved_image
+from ptcap.decode.image_files import image_of, read_saved, saved_debug_files, saved_image
 from ptcap.decode.model import Image
 from ptcap.elf import SymbolTable
 from ptcap.reader.model import KERNEL_PID, is_generated
@@ -45,10 +45,10 @@ class Naming:
         if key not in self._names:
             image, is_elf = self.image_of(mapping)
             if is_elf and mapping.image:
-                file = saved_image(self._session, image, mapping.image)
+                saved = saved_debug_files(self._session, mapping.image)
                 self._names[key] = cache.get(
-                    (image, image.filename, len(file.search.saved)),
-                    lambda: Names(image, file.symbols, file.elf.segments),
+                    (image, image.filename, len(saved)),
+                    partial(self._read_names, image, mapping.image),
                 )
             else:
                 table, version = self._kallsyms if mapping.pid == KERNEL_PID else (None, "")
@@ -56,6 +56,10 @@ class Naming:
                     (image, image.filename, version), lambda: Names(image, table, version=version)
                 )
         return self._names[key]
+
+    def _read_names(self, image: Image, path: Path) -> Names:
+        file = saved_image(self._session, image, path)
+        return Names(image, file.symbols, file.elf.segments)
 
     def of_generated(
         self, pid: int, mapping: Mapping, address: int, size: int, code: bytes

@@ -22,6 +22,13 @@ typedef struct {
     bool wanting;      /* a compressed return needed something from before the piece */
 } Returns;
 
+/* A stretch of code that needs nothing from the trace. One that is endless, because it loops (as
+ * Brent's method finds) or passes this many instructions, cannot be what ran. */
+#define LONGEST_WALK (1 << 20)
+typedef struct {
+    uint64_t steps, mark, instructions;
+} Walk;
+
 typedef enum { FLOW_OFF, FLOW_ON, FLOW_LOST } FlowState;
 typedef enum { STOP_END, STOP_FULL, STOP_CONTEXT } Stop;
 
@@ -45,6 +52,7 @@ typedef struct {
     unsigned word_bits;
     Place place;     /* of `ip`; the block is NULL until it is looked up */
     unsigned passed; /* instructions of that block that are known to have run */
+    Walk walked;     /* so far, towards the branch of the TIP that comes next */
 
     /* How execution came to `ip`, and how it then left the trace. Both are held back until the
      * trace goes on, since code is often mapped only after the branch to it. */
@@ -60,13 +68,6 @@ typedef struct {
     Output output;
 } Flow;
 
-/* A stretch of code that needs nothing from the trace. One that is endless, because it loops (as
- * Brent's method finds) or passes this many instructions, cannot be what ran. */
-#define LONGEST_WALK (1 << 20)
-typedef struct {
-    uint64_t steps, mark, instructions;
-} Walk;
-
 /* walk.c */
 Block *flow_arrive(Flow *flow);
 void flow_execute(Flow *flow, Block *block, unsigned count);
@@ -81,6 +82,9 @@ void flow_take_target(Flow *flow);
 /* quick.c */
 void flow_step_quickly(Flow *flow, Walk *walk);
 void flow_go_quickly(Flow *flow, Walk *walk);
+
+/* quick_counts.c */
+void flow_count_quickly(Flow *flow, Walk *walk);
 
 /* flow.c */
 Stop flow_run(Flow *flow);

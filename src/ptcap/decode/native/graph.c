@@ -4,7 +4,6 @@
 
 enum {
     LONGEST_RUN = 32, /* blocks; a loop of direct jumps has no end */
-    RUNS = 2 << MOST_BITS,
     PAGE =
         4096, /* no block crosses one, so blocks do not depend on how code is cut into mappings */
     LARGEST_CHUNK = 256 << 10,
@@ -241,6 +240,8 @@ PyTypeObject GraphType = {
     .tp_members =
         (PyMemberDef[]){
             {"size", T_ULONGLONG, offsetof(Graph, size), READONLY, NULL},
+            {"salt", T_UINT, offsetof(Graph, salt), 0, NULL},
+            {"is_uncovered", T_BOOL, offsetof(Graph, is_uncovered), 0, NULL},
             {"bytes_held", T_PYSSIZET, offsetof(Graph, bytes_held), READONLY, NULL},
             {0},
         },

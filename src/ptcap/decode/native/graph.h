@@ -44,12 +44,13 @@ typedef struct {
 #define LONGEST_BLOCK 4096
 
 /* How often a block is stepped over before it gets a table of runs. Too many of those would miss
- * the processor's caches, which costs more than stepping does, unless each step is counted. */
-enum { HOT = 4000, WARM = 200 };
+ * the processor's caches, which costs more than stepping does. Where each step is counted, runs
+ * pay sooner, but only if one flow takes the same ones often. */
+enum { HOT = 4000, WARM = 500 };
 
 /* Up to six branch outcomes, oldest first, below a stop bit: the payload of a short TNT. */
 typedef unsigned Bits;
-enum { NO_BITS = 1, MOST_BITS = 6 };
+enum { NO_BITS = 1, MOST_BITS = 6, RUNS = 2 << MOST_BITS };
 
 typedef struct Block Block;
 
@@ -75,6 +76,8 @@ typedef struct {
     PyObject *code;  /* bytes */
     uint64_t origin; /* its offset in the image */
     uint64_t size;
+    uint32_t salt;     /* of the image, for edge_hash.h */
+    bool is_uncovered; /* its edges are left out of bitmaps */
     Table blocks;
     Buffer stretches;  /* pointers, by their start */
     Buffer chunks;     /* pointers to the memory of blocks and stretches */
@@ -90,6 +93,7 @@ struct Block {
     uint8_t ending, flags, word_bits;
     uint8_t stays; /* a bit for each of `next` that is known to lie in the same scope */
     uint32_t heat;
+    uint32_t row; /* where it was last counted, in bytes: see counts.h */
     uint64_t function, offset;
     uint64_t scope;      /* the innermost copy that it lies in, or its function */
     const Scope *scopes; /* outermost first, up to one without a function. NULL unless asked for. */

@@ -114,7 +114,8 @@ static PyObject *take(FlowObject *self, PyObject *Py_UNUSED(arguments))
 
 static PyObject *take_coverage(FlowObject *self, PyObject *Py_UNUSED(arguments))
 {
-    return begin(self) ? end(self, coverage_take(&self->flow.output)) : NULL;
+    return begin(self) ? end(self, counts_take(&self->flow.output.counts, self->flow.space.graphs))
+                       : NULL;
 }
 
 static PyObject *returns(FlowObject *self, PyObject *Py_UNUSED(arguments))
@@ -154,7 +155,7 @@ static PyTypeObject FlowType = {
 };
 
 extern PyMethodDef SCAN_FUNCTIONS[], X86_FUNCTIONS[];
-extern PyTypeObject PacketsType, ParkingType, SpansType, StackType, TallyType;
+extern PyTypeObject CountsType, PacketsType, ParkingType, SpansType, StackType, TallyType;
 
 static void add_constants(PyObject *module)
 {
@@ -202,7 +203,7 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ptcap.decode._native",
                                      .m_size = -1, .m_methods = SCAN_FUNCTIONS};
     PyTypeObject *types[] = {&FlowType,  &GraphType, &ParkingType, &SpansType,
-                             &StackType, &TallyType, &PacketsType};
+                             &StackType, &TallyType, &PacketsType, &CountsType};
     PyObject *module = PyModule_Create(&definition);
 
     if (module && !PyModule_AddFunctions(module, X86_FUNCTIONS))

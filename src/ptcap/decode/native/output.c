@@ -11,9 +11,7 @@ void output_free(Output *output)
     buffer_free(&output->log);
     buffer_free(&output->bulk);
     stack_free(&output->stack);
-    table_free(&output->ranges);
-    table_free(&output->edges);
-    table_free(&output->runs);
+    counts_free(&output->counts);
 }
 
 void output_log(Output *output, Record record)
@@ -36,7 +34,7 @@ void output_instructions(Output *output, Block *block, uint64_t address, unsigne
                                     .address = address, .graph = (uintptr_t)block->graph,
                                     .graph_offset = block->offset, .time = time});
     } else if (output->mode == MODE_COVERAGE) {
-        count_range(output, block, count, 1);
+        count_range(&output->counts, block, count);
     }
 }
 

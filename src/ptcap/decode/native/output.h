@@ -1,7 +1,7 @@
 /* What the flow leaves for Python: a log of records, and the bulk data of each mode. */
 #pragma once
 
-#include "graph.h"
+#include "counts.h"
 #include "stacks/summary.h"
 #include "steps.h"
 
@@ -28,7 +28,7 @@ typedef struct {
     Stack stack;       /* the frames that were pushed since the last record */
     Record suspension; /* held back, since most are followed by a RESUME at the same place */
 
-    Table ranges, edges, runs;
+    Counts counts;
 } Output;
 
 void output_init(Output *output, Mode mode);
@@ -40,9 +40,6 @@ void output_instructions(Output *output, Block *block, uint64_t address, unsigne
 void output_irregular(Output *output, const Record *record);
 /* (log, bulk, instructions) */
 PyObject *output_take(Output *output, uint64_t time);
-
-/* coverage.c: (ranges, edges) */
-PyObject *coverage_take(Output *output);
 
 static inline bool output_is_full(const Output *output)
 {
@@ -63,16 +60,4 @@ static ALWAYS_INLINE void output_transfer(Output *output, const Record *record)
             return;
     }
     output_irregular(output, record);
-}
-
-static inline void count_range(Output *output, Block *block, unsigned count, uint64_t times)
-{
-    *table_at(&output->ranges, (uintptr_t)block, count) += times;
-}
-
-static inline void count_edge(Output *output, Block *source, Block *target, bool taken,
-                              uint64_t times)
-{
-    if (source->ending >= ENDS_JUMP && source->ending <= ENDS_INDIRECT_CALL)
-        *table_at(&output->edges, (uintptr_t)source, (uintptr_t)target | taken) += times;
 }

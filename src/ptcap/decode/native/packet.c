@@ -88,18 +88,15 @@ static inline PacketKind strip_stop_bit(Packet *packet, uint64_t bits)
 
 static inline PacketKind read_address(PacketReader *reader, Packet *packet, PacketKind kind)
 {
-    static const uint8_t SIZES[8] = {1, 3, 5, 7, 7, 0, 9, 0};
-    static const uint64_t KEPT[8] = {[1] = ~0ull << 16, [2] = ~0ull << 32, [4] = ~0ull << 48};
-    unsigned form = packet->detail = *reader->at >> 5;
+    uint8_t header = *reader->at;
 
-    if (!SIZES[form])
+    packet->detail = header >> 5;
+    if (!address_size(header))
         return PACKET_BAD;
-    if (take(reader, packet, kind, 1, SIZES[form]) != kind)
+    if (take(reader, packet, kind, 1, address_size(header)) != kind)
         return PACKET_SKIPPED;
-    if (form == 3)
-        packet->value = (int64_t)(packet->value << 16) >> 16;
-    if (form)
-        reader->last_ip = packet->value |= reader->last_ip & KEPT[form];
+    if (packet->detail)
+        reader->last_ip = packet->value = expand_address(header, packet->value, reader->last_ip);
     return kind;
 }
 
@@ -191,7 +188,7 @@ static inline PacketKind read_packet(PacketReader *reader, Packet *packet)
     if ((header & 3) == 3)
         return read_cycles(reader, packet);
     switch (header & 0x1f) {
-    case 0x0d:
+    case HEADER_TIP:
         return read_address(reader, packet, PACKET_TIP);
     case 0x11:
         return read_address(reader, packet, PACKET_PGE);
@@ -234,8 +231,7 @@ static inline bool is_cut_by_psb(const PacketReader *reader, const Packet *packe
 {
     const uint8_t *after = reader->at + packet->size;
 
-    return after != reader->end && (after[-1] ^ *after) == 0x80 && (*after & 0x7f) == 2 &&
-           holds_psb(reader, after);
+    return after != reader->end && may_hold_psb(after) && holds_psb(reader, after);
 }
 
 void packet_reader_init(PacketReader *reader, const void *data, size_t size, unsigned errata)

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #define PSB_SIZE 16
+#define HEADER_TIP 0x0d /* in the low five bits */
 
 /* clang-format off */
 #define PACKET_KINDS(X) \
@@ -55,6 +56,30 @@ typedef struct {
 static inline bool is_short_tnt(uint8_t header)
 {
     return !(header & 1) && header > 2;
+}
+
+/* Of a TIP or one of its kin, or 0 if its form is reserved. */
+static inline unsigned address_size(uint8_t header)
+{
+    static const uint8_t SIZES[8] = {1, 3, 5, 7, 7, 0, 9, 0};
+    return SIZES[header >> 5];
+}
+
+/* The address in such a packet, which must have one. Excess bytes of `payload` are ignored. */
+static inline uint64_t expand_address(uint8_t header, uint64_t payload, uint64_t last_ip)
+{
+    static const uint64_t KEPT[8] = {[1] = ~0ull << 16, [2] = ~0ull << 32, [4] = ~0ull << 48};
+    unsigned form = header >> 5;
+
+    if (form == 3)
+        return (int64_t)(payload << 16) >> 16;
+    return (payload & ~KEPT[form]) | (last_ip & KEPT[form]);
+}
+
+/* Whether the pattern of a PSB runs across the end of the packet before `after`. */
+static inline bool may_hold_psb(const uint8_t *after)
+{
+    return (after[-1] ^ *after) == 0x80 && (*after & 0x7f) == 2;
 }
 
 void packet_reader_init(PacketReader *reader, const void *data, size_t size, unsigned errata);

@@ -58,7 +58,6 @@ static ALWAYS_INLINE void transfer(Flow *flow, RecordKind kind, const Block *blo
 void flow_go_quickly(Flow *flow, Walk *outer)
 {
     Output *output = &flow->output;
-    const bool counts_runs = output->mode == MODE_COVERAGE;
     Block *block = flow->place.block, *next;
     const bool follows_calls = follows_stack(output) && !block->scopes && flow->word_bits == 64;
     uint64_t base = flow->place.base, before = output->instructions, instructions = before;
@@ -70,8 +69,6 @@ void flow_go_quickly(Flow *flow, Walk *outer)
         Bits rest = bits;
 
         if (run && run->end) {
-            if (counts_runs)
-                ++*table_at(&output->runs, (uintptr_t)block, bits);
             instructions += run->instructions;
             next = run->end;
             rest = run->rest;
@@ -79,17 +76,15 @@ void flow_go_quickly(Flow *flow, Walk *outer)
             bool taken = is_taken(&rest);
             if (!(block->stays >> taken & 1))
                 break;
-            if (++block->heat > (counts_runs ? WARM : HOT))
+            if (++block->heat > HOT)
                 block_add_run(block, bits);
-            if (counts_runs)
-                break;
             instructions += block->count;
             next = block->next[taken];
         } else if (block->ending <= ENDS_CALL) {
             bool is_call = block->ending == ENDS_CALL, taken = is_direct_branch(block);
             uint64_t ip = base + block->offset;
             next = block->next[taken];
-            if (!(is_call ? follows_calls && next : !counts_runs && block->stays >> taken & 1) ||
+            if (!(is_call ? follows_calls && next : block->stays >> taken & 1) ||
                 !walk_goes_on(&walk, ip, block->count))
                 break;
             instructions += block->count;

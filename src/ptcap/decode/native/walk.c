@@ -53,7 +53,7 @@ static ALWAYS_INLINE void announce_arrival(Flow *flow, Block *block)
         if (block->scopes)
             announce_scopes(flow, block, is_jump);
     } else if (flow->output.mode == MODE_COVERAGE && flow->source) {
-        count_edge(&flow->output, flow->source, block, flow->taken, 1);
+        count_edge(&flow->output.counts, flow->source, block, flow->taken);
     }
     arrival->kind = RECORD_NONE;
     flow->function = block->function;
@@ -204,9 +204,10 @@ static inline bool needs_target(const Block *block)
 
 void flow_take_target(Flow *flow)
 {
-    Walk walk = {0};
+    Walk walk = flow->walked;
     Block *block;
 
+    flow->walked = (Walk){0};
     while (!needs_target(block = arrive(flow)))
         if (!go_on(flow, block, &walk))
             return;
@@ -249,6 +250,16 @@ static inline void take_compressed_return(Flow *flow, Block *block)
     }
 }
 
+static inline void go_quickly(Flow *flow, Walk *walk)
+{
+    if (flow->output.mode == MODE_COVERAGE)
+        flow_count_quickly(flow, walk);
+    else if (flow->output.mode == MODE_STEPS)
+        flow_step_quickly(flow, walk);
+    else
+        flow_go_quickly(flow, walk);
+}
+
 /* Use up the bits of the event, and of the short TNT packets straight after it. */
 void flow_take_bits(Flow *flow)
 {
@@ -260,7 +271,7 @@ void flow_take_bits(Flow *flow)
     for (flow->bits = take_more_bits(flow); flow->bits != NO_BITS;) {
         Block *block = arrive(flow);
         if (is_quick) {
-            (flow->output.mode == MODE_STEPS ? flow_step_quickly : flow_go_quickly)(flow, &walk);
+            go_quickly(flow, &walk);
             if (flow->bits == NO_BITS)
                 return;
             block = flow->place.block;
