@@ -228,13 +228,19 @@ static bool open_call(Census *census, const SpanEvent *event)
     }
 
     Call *call = buffer_add(&census->calls, sizeof(Call));
-    if (earlier)
+    if (earlier) {
         *call = *earlier;
-    else
-        *call = (Call){.facts = {-1, event->subject, index < 0 && !is_inlined,
-                                 .start = event->instructions, .start_time = event->time,
-                                 .start_position = event->position - census->undrawn}};
-    free(earlier);
+        free(earlier);
+    } else { /* in parts, since gcc clears a whole one with a slow `rep stos` */
+        call->facts = (Facts){-1,
+                              event->subject,
+                              index < 0 && !is_inlined,
+                              .start = event->instructions,
+                              .start_time = event->time,
+                              .start_position = event->position - census->undrawn};
+        memset(call->alone, 0, sizeof call->alone);
+        call->past = (Buffer){0};
+    }
     call->facts.index = index;
     call->first_share = LENGTH(&census->shares, Share);
     memcpy(call->began, census->now, sizeof call->began);
@@ -309,7 +315,7 @@ static inline void advance(Census *census, const Level *top, const SpanEvent *ev
     census->now[TIME] = event->time;
 }
 
-void census_follow(Census *census, const SpanEvent *event)
+static inline void follow(Census *census, const SpanEvent *event)
 {
     const Level *top = LAST(&census->levels, Level);
 
@@ -334,6 +340,12 @@ void census_follow(Census *census, const SpanEvent *event)
         if (top->is_call)
             close_call(census, event, top->serial);
     }
+}
+
+void census_follow(Census *census, const SpanEvent *events, size_t count)
+{
+    for (size_t index = 0; index < count; index++)
+        follow(census, &events[index]);
 }
 
 void census_finish(Census *census)

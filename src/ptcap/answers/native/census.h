@@ -77,7 +77,7 @@ typedef struct {
     Buffer rankings[RANKINGS];
 } Census;
 
-void census_follow(Census *census, const SpanEvent *event);
+void census_follow(Census *census, const SpanEvent *events, size_t count);
 /* Count the calls that were suspended and never resumed. */
 void census_finish(Census *census);
 void census_free(Census *census);

@@ -1,6 +1,8 @@
 /* The Python face of the census. */
 #include "census.h"
 
+#define LOT 8 /* events */
+
 static PyObject *census_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
     static char *names[] = {"keep", "is_flat", "only", "least_drawn_wait", NULL};
@@ -22,7 +24,8 @@ static void census_dealloc(Census *self)
     Py_TYPE(self)->tp_free(self);
 }
 
-/* With room for all that an event can add, running out of memory leaves no index dangling. */
+/* With room for all that a lot of events can add, running out of memory leaves no index dangling.
+ */
 static inline bool has_room(Buffer *buffer, size_t size)
 {
     size_t used = buffer->size;
@@ -45,11 +48,13 @@ static PyObject *follow(Census *self, PyObject *arguments)
         return NULL;
     self->kinds = kinds.buf;
     self->kind_count = kinds.len;
-    for (size_t index = 0; index < events.len / sizeof(SpanEvent); index++) {
-        if (!has_room(&self->calls, sizeof(Call)) || !has_room(&self->levels, sizeof(Level)) ||
-            !has_room(&self->shares, sizeof(Share)) || !has_room(&self->entry_times, 16))
+    for (size_t index = 0, count = events.len / sizeof(SpanEvent); index < count; index += LOT) {
+        if (!has_room(&self->calls, LOT * sizeof(Call)) ||
+            !has_room(&self->levels, LOT * sizeof(Level)) ||
+            !has_room(&self->shares, LOT * sizeof(Share)) ||
+            !has_room(&self->entry_times, LOT * 16))
             break;
-        census_follow(self, (const SpanEvent *)events.buf + index);
+        census_follow(self, (const SpanEvent *)events.buf + index, Py_MIN(count - index, LOT));
     }
     self->kind_count = 0;
     PyBuffer_Release(&events);

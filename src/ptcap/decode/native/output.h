@@ -43,7 +43,7 @@ PyObject *output_take(Output *output, uint64_t time);
 
 static inline bool output_is_full(const Output *output)
 {
-    return output->log.size + output->bulk.size > 1 << 20;
+    return output->log.size + output->bulk.size > 1 << 18;
 }
 
 static inline bool follows_stack(const Output *output)

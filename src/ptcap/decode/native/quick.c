@@ -48,6 +48,11 @@ static ALWAYS_INLINE void transfer(Flow *flow, RecordKind kind, const Block *blo
                 ? follow_plain_call(&output->stack, function, block->flags, return_address)
                 : follow_plain_return(&output->stack, function, address))
             return;
+    } else if (!output->suspension.kind) {
+        APPEND(&output->log, Record, kind, .flags = block->flags, .address = address,
+               .function = function, .return_address = return_address,
+               .instructions = output->instructions, .time = flow->time);
+        return;
     }
     output_irregular(output, &(Record){kind, .flags = block->flags, .address = address,
                                        .function = function, .return_address = return_address,

@@ -208,33 +208,33 @@ static PyObject *end(StackObject *self, PyObject *result)
     return checked(result);
 }
 
-static void advance(Stack *stack, uint64_t instructions, uint64_t tsc)
+static ALWAYS_INLINE void advance(Stack *stack, uint64_t instructions, uint64_t tsc)
 {
     stack_advance(stack, instructions, tsc);
     if (stack->spans)
         spans_move(stack->spans, instructions, tsc);
 }
 
-static bool follow_record(StackObject *self, Record record, size_t index, PyObject *bulk)
+static bool follow_record(StackObject *self, const Record *record, size_t index, PyObject *bulk)
 {
     Stack *stack = &self->stack;
-    uint64_t instructions = self->before + record.instructions;
+    uint64_t instructions = self->before + record->instructions;
 
-    if (record.kind == RECORD_SUMMARY) {
-        size_t size = PyBytes_GET_SIZE(bulk), at = Py_MIN(record.bulk_offset & ~7ull, size);
+    if (record->kind == RECORD_SUMMARY) {
+        size_t size = PyBytes_GET_SIZE(bulk), at = Py_MIN(record->bulk_offset & ~7ull, size);
         summary_apply(stack, PyBytes_AS_STRING(bulk) + at, size - at, self->before);
         stack->instructions = instructions;
-        stack->tsc = Py_MAX(stack->tsc, record.time);
+        stack->tsc = Py_MAX(stack->tsc, record->time);
         return true;
     }
     bool was_away = stack->state == THREAD_SUSPENDED || stack->state == THREAD_INTERRUPTED;
-    if (stack->spans && record.kind == RECORD_RESUME && was_away)
-        spans_wait(stack->spans, stack->state == THREAD_INTERRUPTED, record.earlier_time,
-                   record.time);
-    advance(stack, instructions, record.time);
-    if (stack->spans && record.kind == RECORD_GAP)
+    if (stack->spans && record->kind == RECORD_RESUME && was_away)
+        spans_wait(stack->spans, stack->state == THREAD_INTERRUPTED, record->earlier_time,
+                   record->time);
+    advance(stack, instructions, record->time);
+    if (stack->spans && record->kind == RECORD_GAP)
         spans_mark_gap(stack->spans, index);
-    return stack_follow(stack, &record);
+    return stack_follow(stack, record);
 }
 
 static PyObject *follow(StackObject *self, PyObject *arguments, PyObject *keywords)
@@ -257,7 +257,7 @@ static PyObject *follow(StackObject *self, PyObject *arguments, PyObject *keywor
                                                          : patience;
         bool is_branch = self->stack.pointer.is_known && record->kind != RECORD_SLOT;
         if (self->before + record->instructions > most || (is_branch && record->time > latest) ||
-            !follow_record(self, *record, index, bulk) || PyErr_Occurred())
+            !follow_record(self, record, index, bulk) || PyErr_Occurred())
             break;
     }
     /* Go lets go of a goroutine long before it jumps to the next, and may sleep in between. */

@@ -62,12 +62,8 @@ void spans_move(Spans *spans, uint64_t instructions, uint64_t tsc)
                                    : instructions + (spans->draws_waits ? now->waited : 0);
 }
 
-static int64_t number_of(Spans *spans, uint64_t function)
+static int64_t ask_number(Spans *spans, uint64_t function)
 {
-    uint64_t known = *table_at(&spans->numbers, function | !function, 0);
-
-    if (known)
-        return known - 2;
     PyObject *answer =
         PyErr_Occurred() ? NULL : PyObject_CallFunction(spans->number_of, "K", function);
     int64_t number = answer ? PyLong_AsLongLong(answer) : SPAN_UNWANTED;
@@ -76,7 +72,14 @@ static int64_t number_of(Spans *spans, uint64_t function)
     return number;
 }
 
-static void begin(Spans *spans, size_t depth)
+static inline int64_t number_of(Spans *spans, uint64_t function)
+{
+    uint64_t known = *table_at(&spans->numbers, function | !function, 0);
+
+    return known ? (int64_t)known - 2 : ask_number(spans, function);
+}
+
+static ALWAYS_INLINE void begin(Spans *spans, size_t depth)
 {
     Span *span = ITEMS(&spans->open, Span) + depth;
     int64_t parent = span->row = depth ? span[-1].row : -1;
@@ -95,7 +98,7 @@ static void begin(Spans *spans, size_t depth)
     }
 }
 
-static void end(Spans *spans, const Span *span, size_t depth, unsigned flags)
+static ALWAYS_INLINE void end(Spans *spans, const Span *span, size_t depth, unsigned flags)
 {
     const Moment *now = &spans->now;
 
@@ -112,7 +115,8 @@ static void end(Spans *spans, const Span *span, size_t depth, unsigned flags)
     }
 }
 
-static void open_span(Spans *spans, int64_t subject, bool called, uint32_t row, Moment at)
+static ALWAYS_INLINE void open_span(Spans *spans, int64_t subject, bool called, uint32_t row,
+                                    Moment at)
 {
     size_t depth = LENGTH(&spans->open, Span);
 
