@@ -1,6 +1,8 @@
 """What /proc says of a process. Each function raises OSError once the process is gone."""
 
 import contextlib
+import functools
+import io
 import mmap
 import os
 import re
@@ -47,7 +49,7 @@ class Area(NamedTuple):
 
 
 def read(pid: int, name: str) -> bytes:
-    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+    with io.FileIO(f"/proc/{pid}/{name}") as file:
         return file.readall()
 
 
@@ -60,6 +62,7 @@ def parse_executable_areas(maps: bytes) -> list[Area]:
     return [parse_area(line) for line in _EXECUTABLE_LINES.findall(maps)]
 
 
+@functools.lru_cache(maxsize=256)  # a tracer reads the same lines again at each new mapping
 def parse_area(line: bytes) -> Area:
     span, mode, offset, device, inode, *name = line.split(None, 5)
     start, end = (int(address, 16) for address in span.split(b"-"))

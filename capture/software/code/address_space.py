@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import errno
 import io
@@ -243,13 +244,7 @@ class Space:
 
         What is `fresh` has only just been mapped, so nobody has written to it.
         """
-        try:
-            areas = procfs.executable_areas(tid)
-        except PermissionError:
-            self._maps.seek(0)
-            areas = procfs.parse_executable_areas(self._maps.readall())
-        except FileNotFoundError as error:
-            raise ProcessLookupError from error
+        areas = self._executable_areas(tid)
         for area in areas:
             known = self._region(area.start)
             if known and known.area.end >= area.end:
@@ -281,6 +276,17 @@ class Space:
                     self._found[pattern] = region.area.start + at
                 return region.area.start + at
         raise OSError(errno.ENOEXEC, "its code has no syscall instruction")
+
+    def _executable_areas(self, tid: int) -> list[procfs.Area]:
+        """The open file tells nothing once the thread that it was opened for has exited."""
+        with contextlib.suppress(ProcessLookupError):
+            self._maps.seek(0)
+            if maps := self._maps.readall():
+                return procfs.parse_executable_areas(maps)
+        try:
+            return procfs.executable_areas(tid)
+        except FileNotFoundError as error:
+            raise ProcessLookupError from error
 
     def _open(self, tid: int) -> None:
         """These stay readable if the process later makes itself undumpable."""
@@ -324,6 +330,8 @@ def _start(region: Region) -> int:
 
 
 def _part(area: procfs.Area, start: int, end: int) -> procfs.Area:
+    if start == area.start and end == area.end:
+        return area
     return area._replace(start=start, end=end, offset=area.offset + start - area.start)
 
 

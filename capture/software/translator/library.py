@@ -5,21 +5,25 @@ from __future__ import annotations
 import errno
 import os
 import resource
+import time
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from ptcap.capture.software.code.address_space import Region, Space
+from ptcap.capture.software.code.mapped_files import MappedFile
 from ptcap.capture.software.translator.disk_cache import DiskCache
 from ptcap.capture.software.translator.shared_unit import Read, Shape, SharedUnit
 
 # The least recently bound make way beyond these. A process that uses one keeps it alive.
 _MOST_UNITS, _MOST_BYTES = 256, 512 << 20
 _LOW = 1 << 31
+_AT_REST = 60 * 10**9  # nanoseconds after a file's last change, by when another would show
 
 
 class _Held(NamedTuple):
     unit: SharedUnit
     name: str  # in the cache on disk
+    checked: MappedFile | None = None  # which was at rest, and had the unit's code
 
 
 class Library:
@@ -39,11 +43,12 @@ class Library:
         held = self._units.pop(key, None)
         if held and held.unit.full:
             held = _Held(SharedUnit(key[1]), held.name)
-        elif not (held and held.unit.matches(read)):
+        elif not (held and (_is_checked(held, region.file) or held.unit.matches(read))):
             name = self._disk.name_for(key[1], read) if self._disk else ""
             unit = self._disk and self._disk.load(name, key[1])
             held = _Held(unit if unit and unit.matches(read) else SharedUnit(key[1]), name)
-        self._units[key] = held
+        is_at_rest = region.file and region.file.changed < time.time_ns() - _AT_REST
+        self._units[key] = held._replace(checked=region.file if is_at_rest else None)
         if len(self._units) > 1:
             self._make_way()
         return held.unit, read
@@ -68,6 +73,13 @@ def can_be_shared(region: Region) -> bool:
     is_lasting = region.file is not None or region.area.name == b"[vdso]"
     size = region.area.end - region.area.start
     return is_lasting and region.whole and not region.volatile and size < _LOW
+
+
+def _is_checked(held: _Held, file: MappedFile | None) -> bool:
+    """Whether this recording has compared the file already, and the kernel has seen no change."""
+    if file is None or held.checked is not file:
+        return False
+    return os.fstat(file.descriptor).st_ctime_ns == file.changed
 
 
 def _source(space: Space, region: Region) -> tuple[object, Read]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -108,6 +109,7 @@ class Conversation:
                     _say([f"ptcap: recording process {pid} ({backend}); Ctrl-C stops"])
                 if self._ready_file:
                     self._ready_file.announce(pid)
+                importlib.import_module("ptcap.reader.session.directory")  # while we only wait
             case Rescued(folder):
                 from ptcap.reader.session.unfinished import how_to_recover
 

@@ -67,8 +67,15 @@ def test_no_cache_neither_reads_nor_writes(run, folder):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("rebuilt_in", ["another recording", "the same recording"])
-def test_a_program_rebuilt_with_the_same_path_size_time_and_build_id(tmp_path, folder, rebuilt_in):
+@pytest.mark.parametrize("rebuilt_in", ["another recording", "the same recording", "old age"])
+def test_a_program_rebuilt_with_the_same_path_size_time_and_build_id(
+    tmp_path, folder, monkeypatch, rebuilt_in
+):
+    if rebuilt_in == "old age":  # in the same recording, which compares an old file only once
+        patch_supervisor(
+            monkeypatch,
+            "from ptcap.capture.software.translator import library; library._AT_REST = 0",
+        )
     source, program = tmp_path / "status.S", tmp_path / "status"
     for status in (1, 2):
         # The samples that name the cache's file miss the page with the difference.
