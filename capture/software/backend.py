@@ -195,7 +195,7 @@ class SoftwareRecording:
             problems.append(Problem("unfinished", message, remedy=remedy))
         found = Findings(problems, self._output.saved_code, no_trace, options.engine or "translate")
         return found._replace(
-            process_notes=self._output.processes.notes, streams=self._output.lean_streams
+            process_notes=self._output.processes.unpack(), streams=self._output.lean_streams
         )
 
 

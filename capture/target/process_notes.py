@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import os
+import pickle
+
+from zlib_ng import zlib_ng
 
 from ptcap.capture.target import procfs
 from ptcap.reader.model import ProcessNote
 
 MOST_BYTES = 64 << 20  # of arguments in one recording; those of later programs are not known
+_LOT = 256
 
 
 class ProcessNotes:
     def __init__(self) -> None:
         self.notes: list[ProcessNote] = []
         self._room = MOST_BYTES
+        self._packed: list[bytes] = []  # lots of older notes
+
+    def pack(self) -> None:
+        """Have the notes take little memory, for a caller that will not change them any more."""
+        if len(self.notes) >= _LOT:
+            self._packed.append(zlib_ng.compress(pickle.dumps(self.notes)))
+            self.notes = []
+
+    def unpack(self) -> list[ProcessNote]:
+        lots = (pickle.loads(zlib_ng.decompress(lot)) for lot in self._packed)
+        return [note for lot in (*lots, self.notes) for note in lot]
 
     def arguments(self, pid: int) -> list[str] | None:
         """None if the process is gone, or so early in its exec that it has none yet."""

@@ -112,6 +112,7 @@ class Output:
 
     def reaped(self, pid: int, status: int) -> None:
         self.processes.exited(self.clock.nanoseconds(read_tsc()), pid, status)
+        self.processes.pack()
 
     def ended(self, tid: int) -> None:
         """The thread's log is complete, and has been flushed."""

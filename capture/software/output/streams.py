@@ -15,6 +15,7 @@ _ENDED_RINGS = 256  # threads that have exited, and whose last moments are still
 _BUFFER = 1 << 20
 _VALUES_FOR_A_BYTE = 8  # of a ring, beyond which its oldest packets go with their values
 _NO_BIRTHS: frozenset[int] = frozenset()
+_NO_VALUES = bytearray()
 
 
 class Chunk(NamedTuple):
@@ -57,7 +58,7 @@ class _Stream:
         self.size = 0  # of all that has been encoded
         self.stored = 0  # bytes of snapshots
         self.encoder: bytearray | None = None
-        self.values = bytearray()  # the rest of its state
+        self.values = _NO_VALUES  # the rest of its state
         self.ring: _Ring | None = None
 
 
@@ -101,7 +102,7 @@ class Streams:
     def end(self, tid: int) -> None:
         """The thread is gone. Another that gets its id continues its stream."""
         if stream := self._streams.get(tid):
-            stream.encoder, stream.values = None, bytearray()
+            stream.encoder, stream.values = None, _NO_VALUES
             self._ended.append(stream)
             if len(self._ended) > _ENDED_RINGS and (old := self._ended.popleft()).encoder is None:
                 old.ring = None
