@@ -16,10 +16,16 @@ static void debugs_its_child(void)
 
 static void attaches_to_its_child(void)
 {
+    int ends[2];
+    char byte;
+
+    CHECK(!pipe(ends));
     pid_t child = fork();
 
+    close(ends[1]);
     while (!child)
         churn(1, 100), usleep(100);
+    CHECK(!read(ends[0], &byte, 1)); /* so the child has run */
     CHECK(!ptrace(PTRACE_ATTACH, child, 0, 0) && WIFSTOPPED(status_of(child)));
     CHECK(!kill(child, SIGKILL) && status_of(child) == SIGKILL);
 }
