@@ -1,15 +1,18 @@
 """Any bytes as code and trace decode to one total in every mode."""
 
 import atexit
+import contextlib
 import functools
 import random
 import shutil
 import struct
 import tempfile
+import zlib
 from array import array
 from pathlib import Path
 
 from ptcap import decode
+from ptcap.answers.calls.naming import UnknownFunctionError
 from ptcap.answers.timeline import Begin, End, Timeline
 from ptcap.decode import _native as native
 from ptcap.decode.code_regions import Names, Region
@@ -17,13 +20,13 @@ from ptcap.decode.records import frames_in
 from ptcap.elf import Symbol, SymbolTable
 from ptcap.reader.session import layout
 from ptcap.reader.session.directory import load
-from scripts.fuzzers import PADDING, is_chosen
+from scripts.fuzzers import PADDING, _answers, is_chosen
 from tests.decode.machine import Machine
 from tests.decode.pt_model import Habits
 from tests.decode.sessions import Recording
 from tests.decode.views import assert_views_agree
 
-PACKAGES = ["ptcap.decode"]
+PACKAGES = ["ptcap.decode", "ptcap.answers"]
 
 # An input is this header, then the trace. Its code is one of a few that are disassembled only
 # once, as that would take most of the time. A session's code also gets the input's own patch.
@@ -71,6 +74,7 @@ class _Host:
     """
 
     def __init__(self, variant):
+        self.variant = variant
         self.code, chance = (
             _patched(MACHINES[variant % len(MACHINES)].code[BASE], 0, b""),
             random.Random(variant),
@@ -104,27 +108,39 @@ def _pointers(settings):
     return words
 
 
+def _slices(settings, host, trace, mode):
+    """With their flow, which keeps their graphs alive."""
+    errata, pointers = settings & 31, _pointers(settings)
+    clock = 0, settings >> 4, 168, settings >> 6, 20
+    flow = native.Flow(
+        trace, host, mode, len(trace), errata, True, clock, 0, (BASE,), pointers, bytes(16)
+    )
+    until, taken = 0, []
+    while (stop := flow.run(until)) != native.STOP_END:
+        if stop == native.STOP_CONTEXT:
+            until = min(flow.now + 5001, 2**64 - 1)
+            flow.leave_thread() if until & 1 else flow.forget(BASE, BASE)
+        taken.append(flow.take())
+    return flow, [*taken, flow.take()]
+
+
 def _follow(settings, host, trace):
-    outputs, pointers = {}, _pointers(settings)
+    flows, outputs = {}, {}
     errata, totals = settings & 31, set()
     for mode in (MODES[(len(trace) + step) % len(MODES)] for step in (0, 1)):
-        clock = 0, settings >> 4, 168, settings >> 6, 20
-        flow = native.Flow(
-            trace, host, mode, len(trace), errata, True, clock, 0, (BASE,), pointers, bytes(16)
-        )
-        until, taken = 0, []
-        while (stop := flow.run(until)) != native.STOP_END:
-            if stop == native.STOP_CONTEXT:
-                until = min(flow.now + 5001, 2**64 - 1)
-                flow.leave_thread() if until & 1 else flow.forget(BASE, BASE)
-            taken.append(flow.take())
-        outputs[mode] = [*taken, flow.take()]
+        flows[mode], outputs[mode] = _slices(settings, host, trace, mode)
         totals.add(sum(instructions for _, _, instructions in outputs[mode]))
-        counts = flow.take_coverage()
+        counts = flows[mode].take_coverage()
         counts.add_to(bytearray(7))
         counts.rows()
     assert len(totals) == 1
     _assert_stacks_agree(outputs)
+    if native.MODE_CALLS in outputs:
+        _answers.check_census(outputs[native.MODE_CALLS], _Host, zlib.crc32(trace))
+    if native.MODE_STEPS in outputs:
+        seed = bytes(MACHINES[host.variant % len(MACHINES)].tracer.data)
+        _flow, other = _slices(settings, host, seed, native.MODE_STEPS)
+        _answers.check_paths(outputs[native.MODE_STEPS], other, settings)
     counts = memoryview(native.count_packets(trace, errata)[0]).cast("Q")
     assert sum(counts[1::2]) == len(trace)
     if is_chosen(trace, 10):
@@ -170,8 +186,14 @@ def _decode_session(code, trace):
     with open(session.path / "images/code", "r+b") as file:
         file.write(code)
     session.streams[0].path.write_bytes(trace.ljust(TRACE_SIZE, b"\0"))
+    session = load(session.path)  # since what is known of a Session is kept from call to call
     assert_views_agree(session)
     decode.history(session)
     list(decode.ptwrites(session))
     events = [type(event) for event in Timeline(session).events(least=len(trace), depth=8)]
     assert events.count(Begin) == events.count(End)
+    assert not decode.diff_paths(session, session, everything=True).count
+    assert not decode.diff_costs(session, session).instructions.difference
+    with contextlib.suppress(UnknownFunctionError):
+        for call in decode.function_calls(session, "f0", slowest=2).calls:
+            assert decode.call_detail(session, "f0", call.number).call == call
