@@ -17,6 +17,7 @@ from ptcap.errors import RecordingError, UnavailableError, UsageError
 Call = Callable[..., int]
 
 _INT3, _SYSCALL = b"\xcc", b"\x0f\x05"
+_NOT_STEPPED = (_SYSCALL, b"\xcd\x80", b"\x9c", b"\x66\x9c")  # pushf would show the trap flag
 _NO_SYSCALL = 2**64 - 1
 _CODE_SEGMENT_64 = 0x33
 _MAPS_CODE = (9, 10)  # mmap and mprotect
@@ -79,7 +80,7 @@ class Holder:
             if has_arguments and any(area.start <= regs.rdi < area.end for area in areas):
                 self._run_to_addresses([regs.rdi])
                 return
-            if self.read(regs.rip, 2) == _SYSCALL:
+            if self.read(regs.rip, 2).startswith(_NOT_STEPPED):
                 return
             self._go_on(ptrace.step)
 

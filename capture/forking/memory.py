@@ -32,8 +32,9 @@ class Question(IntEnum):
     TRANSLATE = 0  # an address -> an Answer
     LOCATE = 1  # an address in the unit -> the program's, and which slots hold its registers
     DISTRUST = 2  # the start and end of code that may change
-    KILL = 3  # the server has children left
-    TIDY = 4  # the server has none
+    CONFINE = 3  # the address of a seccomp filter -> whether it forbids the agent's calls
+    KILL = 4  # the server has children left
+    TIDY = 5  # the server has none
 
 
 class Answer(IntEnum):

@@ -120,6 +120,10 @@ class _Supervisor:
             words[:] = self._code.locate(words[0])
         elif question == Question.DISTRUST:
             self._code.distrust(*words)
+        elif question == Question.CONFINE:
+            from ptcap.capture.forking.sandboxes import forbids_the_agent
+
+            words[0] = forbids_the_agent(mailbox.tid, words[0])
         elif question == Question.KILL:
             _kill_children(self._server)
         elif not self._server:

@@ -36,7 +36,8 @@ struct thread {
     uint64_t mixer, counters;
     void (*miss)(void), (*go_to)(void), (*gate)(void);
     struct thread *self;
-    uint64_t frees_area, unused;
+    uint64_t frees_area;
+    uint64_t located_at; /* the TSC when it last asked where a signal had found it */
     uint8_t gates[256];
 };
 
@@ -55,7 +56,7 @@ struct setup {
     uint32_t rewound_count, covered_count;
 };
 
-enum question { TRANSLATE, LOCATE, DISTRUST, KILL, TIDY };
+enum question { TRANSLATE, LOCATE, DISTRUST, CONFINE, KILL, TIDY };
 enum answer { TRANSLATED, FAULTS, UNTRANSLATABLE };
 
 struct mailbox {
@@ -87,6 +88,7 @@ struct control {
 struct process {
     struct setup setup; /* a copy, so that most runs never touch the control pages */
     bool is_native;     /* whether it has given up running translated code */
+    bool is_confined;   /* by a seccomp filter */
     int32_t pid;        /* of a persistent child, */
     uint64_t calls;     /* and how many it has made */
     uint64_t handlers[SIGNALS + 1];

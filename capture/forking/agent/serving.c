@@ -135,7 +135,7 @@ void call_again(struct state *state)
     const struct setup *setup = &process->setup;
 
     if (++process->calls >= setup->calls || process->is_native != setup->is_native ||
-        SYS(getpid) != process->pid || has_children() ||
+        process->is_confined || SYS(getpid) != process->pid || has_children() ||
         SYS(sendfile, setup->reports, setup->memory, &control->reported_to, 4) != 4)
         quit();
     end_run();

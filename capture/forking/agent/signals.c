@@ -3,6 +3,8 @@
 
 #include <ucontext.h>
 
+#define RESPITE 2000000 /* TSC ticks */
+
 /* struct rt_sigframe. */
 struct frame {
     uint64_t restorer;
@@ -61,27 +63,42 @@ long set_action(int number, const struct action *action, struct action *old, siz
     return result;
 }
 
+/* Asking takes time, which a flood of signals would not leave the program. */
+static bool is_worth_asking(const struct thread *thread, const greg_t *registers, int number)
+{
+    const uint64_t faults = 1 << SIGILL | 1 << SIGTRAP | 1 << SIGBUS | 1 << SIGFPE | 1 << SIGSEGV;
+    uint64_t rip = registers[REG_RIP];
+    bool is_in_call =
+        rip == (uint64_t)registers[REG_RCX] || rip + 2 == (uint64_t)registers[REG_RCX];
+
+    if (rip < UNIT || !is_ours(rip))
+        return false;
+    return is_in_call || faults >> (number & 63) & 1 ||
+           __builtin_ia32_rdtsc() - thread->located_at > RESPITE;
+}
+
 /* Turns the registers into the program's own, where the translator can say what those are. */
-static void recover(greg_t *registers, const struct state *state)
+static void recover(struct thread *thread, greg_t *registers)
 {
     static const uint8_t of_slot[] = {REG_RAX, REG_RCX, REG_RDX, REG_RBP, REG_RSI, REG_RDI};
     uint64_t words[2] = {registers[REG_RIP], 0};
 
-    if (words[0] < UNIT || !is_ours(words[0]))
-        return;
     ask(LOCATE, words);
+    thread->located_at = __builtin_ia32_rdtsc();
     registers[REG_RIP] = words[0];
     for (size_t slot = 0; slot < sizeof of_slot; slot++)
         if (words[1] >> slot & 1)
-            registers[of_slot[slot]] = ((const uint64_t *)state)[slot];
+            registers[of_slot[slot]] = ((const uint64_t *)thread)[slot];
 }
 
-void start_handler(struct state *state, int number, struct frame *frame, uint64_t mask)
+void start_handler(struct thread *thread, int number, struct frame *frame, uint64_t mask)
 {
+    struct state *state = &thread->state;
     greg_t *registers = frame->context.gregs;
     void *stopped_at = (void *)registers[REG_RIP];
 
-    recover(registers, state);
+    if (is_worth_asking(thread, registers, number))
+        recover(thread, registers);
     if ((number == SIGILL || number == SIGFPE) && frame->info.si_addr == stopped_at)
         frame->info.si_addr = (void *)registers[REG_RIP];
     if (is_ours(registers[REG_RIP])) {

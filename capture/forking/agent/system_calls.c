@@ -13,6 +13,7 @@
 #define SMALLEST_CLONE_ARGS 64
 #define SET_USER_DISPATCH 59
 #define SET_MODE_FILTER 1
+#define MODE_STRICT 1
 
 void open_gates(struct thread *thread)
 {
@@ -88,7 +89,19 @@ static void before_exec(int directory, uint64_t path, int flags)
             note_loss();
 }
 
-/* Whether the call takes GS, or may forbid the agent's own calls. */
+/* `program` is the address of a struct sock_fprog. Libraries probe for seccomp with none. */
+static bool forbids_our_calls(uint64_t program)
+{
+    uint64_t words[2] = {program, 0};
+
+    if (program) {
+        ask(CONFINE, words);
+        process->is_confined = true;
+    }
+    return words[0];
+}
+
+/* Whether the call takes GS, or something else that the agent needs. */
 static bool shuts_us_out(const struct state *state)
 {
     uint32_t option = state->rdi;
@@ -96,8 +109,10 @@ static bool shuts_us_out(const struct state *state)
     if (state->rax == SYS_arch_prctl)
         return option == ARCH_SET_GS;
     if (state->rax == SYS_seccomp)
-        return option == SET_MODE_FILTER ? state->rdx : !option && !state->rsi;
-    return option == PR_SET_SECCOMP || option == SET_USER_DISPATCH;
+        return option == SET_MODE_FILTER ? forbids_our_calls(state->rdx) : !option && !state->rsi;
+    if (option == PR_SET_SECCOMP)
+        return state->rsi == MODE_STRICT || forbids_our_calls(state->rdx);
+    return option == SET_USER_DISPATCH || option == PR_SET_TSC;
 }
 
 static void give_result(struct state *state, long result)
@@ -149,6 +164,11 @@ void take_system_call(struct thread *thread)
         distrust(state, state->rdi, state->rsi);
         break;
     case SYS_arch_prctl:
+        if (state->rdi == ARCH_GET_GS && !SYS(arch_prctl, ARCH_GET_GS, state->rsi)) {
+            *(uint64_t *)state->rsi = 0;
+            return give_result(state, 0);
+        }
+        __attribute__((fallthrough));
     case SYS_prctl:
     case SYS_seccomp:
         if (shuts_us_out(state)) {

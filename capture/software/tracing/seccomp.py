@@ -60,12 +60,17 @@ _TESTS: dict[int, Callable[[int, int], int]] = {
 
 def allowance_by(program: bytes) -> Allowance:
     """What this array of struct sock_filter allows."""
-    code = list(struct.iter_unpack("<HBBI", program))
     allowance = Allowance.NOTHING
     for part, calls in _CALLS.items():
-        if all(_verdict(code, *call) & 0xFFFF0000 in _ALLOWING for call in calls):
+        if allows(program, *calls):
             allowance |= part
     return allowance
+
+
+def allows(program: bytes, *calls: tuple[int, ...]) -> bool:
+    """Whether it allows all these calls, each a number and its first arguments."""
+    code = list(struct.iter_unpack("<HBBI", program))
+    return all(_verdict(code, *call) & 0xFFFF0000 in _ALLOWING for call in calls)
 
 
 def allowance_of_running(tid: int) -> Allowance:
