@@ -15,6 +15,12 @@ FLAGS = [
     *("--disable-background-networking", "--disable-component-update", "--hide-scrollbars"),
     *("--host-resolver-rules=MAP * ~NOTFOUND", "--remote-debugging-pipe"),
 ]
+SHIFT = 8
+KEYS = {  # what the browser needs to act on a key itself
+    "Tab": {"windowsVirtualKeyCode": 9},
+    "Enter": {"windowsVirtualKeyCode": 13, "text": "\r"},
+    " ": {"windowsVirtualKeyCode": 32, "text": " "},
+}
 
 
 class Page:
@@ -57,14 +63,37 @@ class Page:
     def open(self, path, width=1200, height=800, scale=1):
         size = {"width": width, "height": height, "deviceScaleFactor": scale}
         self.call("Emulation.setDeviceMetricsOverride", mobile=False, **size)
-        self._loaded, self.problems, self.requests = False, [], []
-        self.call("Page.navigate", url=path.as_uri())
+        self.problems, self.requests = [], []
+        return self._load("Page.navigate", url=path.as_uri())
+
+    def reload(self):
+        return self._load("Page.reload")
+
+    def _load(self, method, **params):
+        """Returns once the page is no longer busy, or has thrown."""
+        self._loaded = False
+        self.call(method, **params)
         while not self._loaded:
             self._receive()
+        while self.evaluate("document.body.ariaBusy") == "true" and not self.problems:
+            self.settle()
+        return self.settle()
+
+    def settle(self):
+        """Lets a frame be drawn, with the scroll and resize events that it brings."""
+        self.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
         return self
 
+    def back(self):
+        self.evaluate("new Promise(done => { onpopstate = () => done(); history.back(); })")
+
+    def set_dark(self, is_dark):
+        scheme = {"name": "prefers-color-scheme", "value": "dark" if is_dark else "light"}
+        self.call("Emulation.setEmulatedMedia", features=[scheme])
+
     def evaluate(self, expression):
-        answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        options = {"returnByValue": True, "awaitPromise": True}
+        answer = self.call("Runtime.evaluate", expression=expression, **options)
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
@@ -79,14 +108,28 @@ class Page:
         self.evaluate(f"{element}.scrollIntoView({{block: 'nearest'}})")
         return self.evaluate(f"{element}.getBoundingClientRect().toJSON()")
 
-    def click(self, selector):
-        box = self.box(selector)
-        place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
-        for kind in ("mousePressed", "mouseReleased"):
-            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
+    def _mouse(self, kind, box, across, **options):
+        place = {"x": box["x"] + box["width"] * across, "y": box["y"] + box["height"] / 2}
+        self.call("Input.dispatchMouseEvent", type=f"mouse{kind}", **place, **options)
 
-    def press(self, key):
-        self.call("Input.dispatchKeyEvent", type="keyDown", key=key)
+    def hover(self, selector):
+        self._mouse("Moved", self.box(selector), 0.5)
+
+    def click(self, selector, shift=False):
+        box = self.box(selector)
+        for kind in ("Pressed", "Released"):
+            self._mouse(kind, box, 0.5, button="left", clickCount=1, modifiers=SHIFT * shift)
+
+    def drag_across(self, selector):
+        box = self.box(selector)
+        for kind, across in (("Pressed", 0.003), ("Moved", 0.98), ("Released", 0.98)):
+            self._mouse(kind, box, across, button="left", clickCount=1)
+
+    def press(self, *keys, shift=False):
+        for key in keys:
+            event = {"key": key, "modifiers": SHIFT * shift} | KEYS.get(key, {})
+            for kind in ("keyDown", "keyUp"):
+                self.call("Input.dispatchKeyEvent", type=kind, **event)
 
     def type(self, text):
         self.call("Input.insertText", text=text)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ptcap import decode
-from ptcap.cli import _decoding, _show
+from ptcap.cli import _decoding, _page, _show
 from ptcap.cli._decoding import duration
 from ptcap.cli._progress import progress
 from ptcap.cli._values import values_json, values_text
@@ -56,6 +56,7 @@ DEEPEST_INDENT = 40
     help="Leave smaller calls out of that tree. By default 1, and 0 in JSON.",
 )
 @click.option("--inline", is_flag=True, help="Count inlined calls too, and name them in causes.")
+@_page.options("a histogram, and a flame graph of each call listed")
 @_decoding.thread_option
 @_show.json_option
 def command(
@@ -66,6 +67,8 @@ def command(
     number: int | None,
     min_share: float | None,
     inline: bool,
+    html: Path | None,
+    force: bool,
     tid: int | None,
     as_json: bool,
 ) -> None:
@@ -78,9 +81,11 @@ def command(
       ptcap calls out handle
       ptcap calls out Parser.feed --sort waited --slowest 3
       ptcap calls out handle --number 17000
+      ptcap calls out handle --html calls.html
       ptcap calls out libc.so.6:malloc --json | jq .instructions.p99
     """
     session, detail = load(path), None
+    _page.check_replaceable(html, force)
     with progress("decoding") as update:
         if number:
             detail = decode.call_detail(
@@ -99,6 +104,13 @@ def command(
             )
     missing = _decoding.missing_lines(session, found.gaps)
     missing += [guess_note(found.guesses)] if found.guesses else []
+    if html:
+        from ptcap.answers.page.calls import CallsPage
+
+        with progress("decoding for the page") as update:
+            page = CallsPage(session, function, tid, inline)
+            data = page.data(found, detail, sort, values_text, update)
+        written = _write_page(html, data, session, found, _page.thread_note(tid) + missing)
     if as_json:
         facts = _calls_json(session, found, missing)
         if detail:
@@ -119,9 +131,22 @@ def command(
         options = f" --tid {tid}" * (tid is not None) + " --inline" * inline
         again = f"ptcap calls {_show.quoted(path)} {shlex.quote(function)}{options}"
         hint = f"{again} --number {first}" if first else ""
-    if found.waited and found.waited.max and not session.is_hardware:
-        missing.append("waits in a software trace include the tracer's time at each system call")
+    missing += _wait_notes(session, found) + ([written] if html else [])
     _show.echo_lines([*lines, "", *missing, *([f"next    {hint}"] if hint else [])])
+
+
+def _wait_notes(session: Session, found: FunctionCalls) -> list[str]:
+    is_inflated = bool(found.waited and found.waited.max and not session.is_hardware)
+    return ["waits in a software trace include the tracer's time at each system call"] * is_inflated
+
+
+def _write_page(
+    path: Path, data: dict[str, object], session: Session, found: FunctionCalls, missing: list[str]
+) -> str:
+    title = f"{plural(found.count, 'call')} of {_decoding.label(found.function, NAME_WIDTH)}"
+    facts = [f"{found.cut_short:,} more cut short"] * bool(found.cut_short)
+    facts += [_page.title_of(session), "Intel PT" if session.is_hardware else "software trace"]
+    return _page.write(path, data, title, facts, missing + _wait_notes(session, found))
 
 
 def _summary_lines(found: FunctionCalls, sort: str | None) -> list[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ptcap import decode
-from ptcap.cli import _decoding, _show
+from ptcap.cli import _decoding, _page, _show
 from ptcap.cli._progress import progress
 from ptcap.decode.worker_pool import OBJECTS_BETWEEN_COLLECTIONS, workers
 from ptcap.elf.short_names import shorten
@@ -60,6 +60,7 @@ def _percent(_context: click.Context, _option: click.Parameter, text: str | None
     metavar="N",
     help=f"List N functions or places, or all for 0. By default {LISTED}, and all in JSON.",
 )
+@_page.options("a flame graph coloured by change")
 @_decoding.jobs_option
 @_show.json_option
 def command(
@@ -72,6 +73,8 @@ def command(
     by_path: bool,
     everything: bool,
     limit: int | None,
+    html: Path | None,
+    force: bool,
     jobs: int | None,
     as_json: bool,
 ) -> int:
@@ -83,10 +86,14 @@ def command(
     Examples:
       ptcap diff before after
       ptcap diff before after --under parse --fail-above 2%
+      ptcap diff before after --html diff.html
       ptcap diff --path passing failing
     """
     if by_path and (under is not None or fail_above is not None or inline or python):
         raise click.UsageError("--under, --fail-above, --inline and --python do not go with --path")
+    if by_path and html:
+        raise click.UsageError("--html shows costs, and does not go with --path")
+    _page.check_replaceable(html, force)
     if everything and not by_path:
         raise click.UsageError("--all goes with --path")
     old, new = load(old_path), load(new_path)
@@ -100,15 +107,24 @@ def command(
         return 0
 
     with workers(new, jobs) as executor, progress("decoding") as update:
-        costs = decode.diff_costs(
-            old, new, under=under, inline=inline, python=python, executor=executor, progress=update
-        )
+        from ptcap.answers.diff.by_cost import compare
+
+        costs, *trees = compare(old, new, under, inline, python, executor, update, tree=bool(html))
     missing = _missing_lines((old, new), costs.gaps)
     if old.config.filter != new.config.filter or old.config.kernel != new.config.kernel:
         missing.append("the two were recorded with different --filter or --kernel")
     passed = None if fail_above is None else costs.is_within(fail_above)
     facts = _costs_json(costs, limit) | {"passed": passed} if as_json else {}
-    _print(as_json, facts, _cost_lines(costs, under, limit), missing)
+    lines = _cost_lines(costs, under, limit)
+    if html:
+        from ptcap.answers.page.diff import diff_data
+
+        about = [f"{side}: {_page.title_of(s)}" for side, s in (("old", old), ("new", new))]
+        about += [f"only what ran under {under}"] * (under is not None)
+        about += [] if fail_above is None else [_verdict(costs, fail_above)]
+        title = f"{old.path.name} -> {new.path.name}"
+        lines += ["", _page.write(html, diff_data(costs, *trees), title, about, missing)]
+    _print(as_json, facts, lines, missing)
     if fail_above is not None:
         _show.echo_lines([_verdict(costs, fail_above)], err=as_json or not passed)
     return int(passed is False)

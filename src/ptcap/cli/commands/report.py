@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,15 +10,15 @@ from typing import TYPE_CHECKING
 import click
 
 from ptcap import decode
-from ptcap.cli import _crashes, _decoding, _show
+from ptcap.cli import _crashes, _decoding, _page, _show
 from ptcap.cli._progress import progress
 from ptcap.decode.model import guess_note, has_waits
 from ptcap.decode.worker_pool import workers
-from ptcap.errors import OutputError
 from ptcap.reader.session.directory import Session, load
 from ptcap.text import plural
 
 if TYPE_CHECKING:
+    from ptcap.answers.page.report import ReportPage
     from ptcap.decode import CallNode, FunctionProfile, Profile
 
 LISTED_THREADS = 8
@@ -58,13 +57,8 @@ _ORDERS = {
     metavar="PERCENT",
     help="Leave smaller calls out of the tree. By default 1, and 0 in JSON.",
 )
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, readable=False, path_type=Path),
-    metavar="FILE",
-    help="Write one offline page with a flame graph and the table.",
-)
-@click.option("--force", is_flag=True, help="Let --html replace a file that is not a report.")
+@_page.options("a flame graph, the table, the processes and source lines")
+@click.option("--no-source", is_flag=True, help="Keep the text of source files out of that page.")
 @_decoding.thread_option
 @_decoding.jobs_option
 @_show.json_option
@@ -78,6 +72,7 @@ def command(
     min_share: float | None,
     html: Path | None,
     force: bool,
+    no_source: bool,
     tid: int | None,
     jobs: int | None,
     as_json: bool,
@@ -98,26 +93,27 @@ def command(
     session = load(path)
     if "time" in sort and not decode.has_hardware_time(session):
         raise click.BadParameter("no hardware measured time in this session", param_hint="--sort")
-    if html and not force:
-        _check_replaceable(html)
+    _page.check_replaceable(html, force)
     gc.set_threshold(COLLECT_EVERY)
     with workers(session, jobs) as executor, progress("decoding") as update:
-        profile = decode.profile(
-            session,
-            tid=tid,
-            executor=executor,
-            progress=update,
-            inline=inline,
-            python=python,
-            tree=tree or bool(html),
-        )
+        if html:
+            from ptcap.answers.page.report import ReportPage
+
+            page = ReportPage(session, tid, executor, update)
+            view = {"inline": inline, "python": python, "quotes": not no_source}
+            profile, written = page.profile, _write_page(html, session, page, tid, **view)
+        if as_json or not html:
+            profile = decode.profile(
+                session,
+                tid=tid,
+                executor=executor,
+                progress=update,
+                inline=inline,
+                python=python,
+                tree=tree,
+            )
     functions = sorted(profile.functions, key=lambda entry: -getattr(entry, _ORDERS[sort]))
-    missing = _decoding.missing_lines(session, profile.gaps)
-    missing += _stack_lines(profile, inline)
-    if python and not any(entry.function.kind == "python" for entry in functions):
-        missing += _decoding.no_python_lines(session)
-    if html:
-        _write_page(html, session, profile, missing)
+    missing = _missing_lines(session, profile, inline, python)
 
     if as_json:
         facts = _report_json(session, profile, functions[: limit or None], missing)
@@ -125,7 +121,7 @@ def command(
         return
     lines = _heading(session, profile) + _crashes.lines(session)
     if html:
-        lines.append(f"wrote {_show.quoted(html)}; open it in a browser")
+        lines += written
     elif tree:
         lines += ["", *_tree_lines(profile, 1 if min_share is None else min_share)]
     elif functions:
@@ -134,13 +130,17 @@ def command(
     _show.echo_lines([*lines, *([""] if missing else []), *missing])
 
 
-def _stack_lines(profile: Profile, inline: bool) -> list[str]:
-    lines = [guess_note(profile.guesses)] if profile.guesses else []
-    if inline and not any(entry.function.kind == "inline" for entry in profile.functions):
+def _missing_lines(session: Session, profile: Profile, inline: bool, python: bool) -> list[str]:
+    lines = _decoding.missing_lines(session, profile.gaps)
+    lines += [guess_note(profile.guesses)] if profile.guesses else []
+    kinds = {entry.function.kind for entry in profile.functions}
+    if inline and "inline" not in kinds:
         lines += [
             "no inlined call was found in what ran",
             "  fix: build with -g, or add debug files",
         ]
+    if python and "python" not in kinds:
+        lines += _decoding.no_python_lines(session)
     return lines
 
 
@@ -160,39 +160,24 @@ def _nameless_lines(session: Session, profile: Profile) -> list[str]:
     return [f"some functions have no symbol in {', '.join(named)}{more}", f"  fix: {fix}"]
 
 
-def _check_replaceable(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(1024)
-        if start and b"<title>ptcap report</title>" not in start:
-            raise OutputError(f"{path} exists, and is not a report", remedy="pass --force")
-
-
-def _write_page(path: Path, session: Session, profile: Profile, missing: list[str]) -> None:
-    from ptcap.answers.page import render
-    from ptcap.reader.session.staging import for_sudo_user
-
-    argv = session.target.argv if session.target else None
-    title = shlex.join(argv) if argv else session.path.name
-    try:
-        with for_sudo_user(path):
-            path.write_text(render(profile, title, _source(session), missing), encoding="ascii")
-    except OSError as error:
-        remedy = "choose another place with --html"
-        raise OutputError(f"cannot write {path}: {error.strerror}", remedy=remedy) from None
-
-
-def _source(session: Session) -> str:
-    if not session.is_hardware:
-        return "software trace, so no times"
-    return "Intel PT" if decode.has_hardware_time(session) else "Intel PT, without times"
+def _write_page(
+    path: Path, session: Session, page: ReportPage, tid: int | None, **view: bool
+) -> list[str]:
+    data, facts = page.data(**view), [_page.source_of(session)]
+    missing = _missing_lines(session, page.profile, view["inline"], view["python"])
+    lines = [
+        _page.write(path, data, _page.title_of(session), facts, _page.thread_note(tid) + missing)
+    ]
+    if page.quoted_files:
+        lines.append(f"it quotes {plural(page.quoted_files, 'source file')}; see --no-source")
+    return lines
 
 
 def _heading(session: Session, profile: Profile) -> list[str]:
     ran = (
         f"{plural(profile.instructions, 'instruction')} in {plural(len(profile.threads), 'thread')}"
     )
-    lines = [f"{ran} ({_source(session)})"]
+    lines = [f"{ran} ({_page.source_of(session)})"]
     if has_waits(session) and not profile.has_time:
         lines.append("waits in system calls are not counted; `ptcap export perfetto` shows them")
     if len(profile.threads) > 1:
