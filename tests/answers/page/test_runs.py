@@ -6,6 +6,7 @@ from ptcap import decode
 from tests.answers.page.reading import cells, figures, figures_of, flame, text
 from tests.decode.listings import Scene
 from tests.decode.programs import counted, marked_line, overflowed, program, record
+from tests.support import build
 
 STACK = ".alert .list .name"
 
@@ -24,6 +25,13 @@ def test_a_crash_has_its_signal_place_and_stack(show, in_a_thread):
     page.click(STACK)
     assert page.texts(flame("store") + ".cursor") == ["store"]
     assert "*nowhere = 1;" in text(page, "#source .fault")
+
+
+def test_a_crash_that_a_handler_reports_is_shown_at_its_fault(show):
+    page = show("report", record(build("behaviour/deaths.c"), "aborted_in_handler"))
+    assert text(page, ".alert summary").startswith("Crashed with SIGSEGV at 0x1238")
+    assert page.texts(STACK)[:2] == ["store", "aborted_in_handler"]
+    assert page.texts(".alert p") == ["A handler ran after it."]
 
 
 def test_the_middle_of_an_overflowed_stack_is_left_out(show):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ptcap.answers.crash import crash_site
 from ptcap.answers.history import history
 from ptcap.answers.page.processes import command_of
 from ptcap.decode.stacks.cursor import Cursor, Position
@@ -40,18 +41,14 @@ def _crash(session: Session, crash: Crash, catalogue: Catalogue) -> Alert:
     process = _process(session, crash.pid)
     who = f" in {command_of(process)}" if process and len(session.processes) > 1 else ""
     alert: Alert = {"title": f"Crashed{who} with {printable(str(crash))}"}
-    tids = [crash.tid] if crash.tid else process.tids if process else []
-    if len(tids) > 1:
-        return alert | {"notes": ["Which thread it was is not known: `ptcap history` shows all."]}
-    if not (ends := _ends(session, tids)):
-        return alert | {"notes": ["The thread that crashed left no trace."]}
-    stack, notes = ends[0].stack, _doubts(ends[0])
-    if crash.is_handled:
-        rip = (crash.registers or {}).get("rip")
-        at = [n for n, frame in enumerate(stack) if frame.place and frame.place.address == rip]
-        stack = stack[at[0] if at else 0 :]
-        notes.append("A handler ran afterwards" + ("." if at else ", and this is where it ended."))
-    return alert | _stack(stack, ends[0].tid, notes, catalogue)
+    site = crash_site(session, crash, count=0, tail=None)
+    notes = ["A handler ran after it."] * crash.is_handled
+    if not (site.thread and site.thread.stack):
+        return alert | {"notes": [*notes, "The thread that crashed left no trace."]}
+    notes += ["That it was this thread is a guess."] * site.is_guess
+    notes += ["This is where the trace ends, which is not at the fault."] * (not site.is_at_fault)
+    end = site.thread
+    return alert | _stack(end.stack, end.tid, notes + _doubts(end), catalogue)
 
 
 def _failure(session: Session, catalogue: Catalogue) -> Alert:

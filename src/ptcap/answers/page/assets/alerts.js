@@ -34,8 +34,9 @@ function alertOf({title, isLoss, thread, stack = [], notes = []}, index) {
   if (!stack.length)
     return element("div", kind, element("p", "", element("b", "", title)), ...remarks);
   const own = stack.find((frame) => !RUNTIME.test(functions[frame.function].image)) ?? stack[0];
+  const under = own === stack[0] ? [] : [" under ", placeOf(own)];
   const summary = element("summary", "", element("b", "", title), " \u00b7 in ", placeOf(stack[0]),
-                          ...own === stack[0] ? [] : [" under ", placeOf(own)], `, thread ${thread}`);
+                          ...under, `, thread ${thread}`);
   const list = Object.assign(element("div", "list", ...stack.map(rowOf)), {tabIndex: 0});
   list.setAttribute("role", "listbox");
   list.setAttribute("aria-label", "The stack, innermost first");

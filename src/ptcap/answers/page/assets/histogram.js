@@ -31,8 +31,8 @@ function axisOf(bins, isLogarithmic) {
   return [ticks, `Calls by their ${NOUNS[view.measure]}. ${scales}`];
 }
 
-const figureOf = ([name, value]) => element(
-    "span", "", element("span", "faint", `${name} `), element("b", "", amount(view.measure, value)));
+const figureOf = ([name, value]) => element("span", "", element("span", "faint", `${name} `),
+                                            element("b", "", amount(view.measure, value)));
 
 // The bar that holds the `chosen` call stands out.
 export function drawHistogram(chosen) {

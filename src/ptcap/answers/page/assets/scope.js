@@ -35,7 +35,8 @@ function words() {
   const steps = [parts, view.focus > 0 && `all calls of ${functions[view.focus].brief}`,
                  zoom && `within ${functions[callee[zoom]].brief}`].filter(Boolean);
   const figure = isDiff ? `instructions ${change(total.old[zoom], total.instructions[zoom])}`
-      : isTime(measure) ? `${duration(weight)} of ${NOUNS[measure]}` : plural(weight, "instruction");
+      : isTime(measure) ? `${duration(weight)} of ${NOUNS[measure]}`
+      : plural(weight, "instruction");
   const share = zoom && !isDiff ? ` (${percent(weight, total[measure][0])})` : "";
   const what = steps.join(" \u203a ") || "everything";
   return ["Showing ", bold(what), `: ${figure}${share}${leftOutNote()}`];
@@ -45,7 +46,8 @@ watch([...SCOPE, "measure"], () => {
   const hadFocus = $("undo").contains(document.activeElement);
   fill($("scope-text"), words());
   fill($("undo"), [
-    view.parts && !data.calls && undoButton("all-parts", "All processes", () => reshape({parts: ""})),
+    view.parts && !data.calls &&
+        undoButton("all-parts", "All threads", () => reshape({parts: ""})),
     view.focus > 0 && undoButton("unmerge", "Whole tree", () => setView({focus: -1, zoom: 0})),
     view.zoom && undoButton("reset", "Reset zoom", () => setView({zoom: 0})),
   ].filter(Boolean));

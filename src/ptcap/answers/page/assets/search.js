@@ -15,7 +15,8 @@ function drawTotal() {
   const places = marks.outermost.length;
   const share = percent(marks.held[0], tree.total[view.measure][0]);
   const what = isSearching() ? plural(found, "function") : functions[view.selected].brief;
-  const where = position < 0 ? plural(places, "place") : `${count(position + 1)} of ${count(places)}`;
+  const where = position < 0 ? plural(places, "place")
+                             : `${count(position + 1)} of ${count(places)}`;
   const total = `${forest.leftOut ? "at least " : ""}${share} of the ${NOUNS[view.measure]}`;
   const none = isSearching() ? `No match${forest.leftOut ? " in the graph" : ""}` : "";
   $("matches").textContent = places ? `${what}, ${total} \u00b7 ${where}` : none;
