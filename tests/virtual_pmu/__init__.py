@@ -26,7 +26,9 @@ class VirtualPmu:
     `trace` is what each buffer is fed: bytes, a file (`{cpu}` in its name gives each CPU its
     own), or a dict of bytes by CPU. `rate` is in bytes per millisecond that the target runs; by
     default the whole trace is due at once. `before_6_12` refuses what kernels then did: an
-    inherited event that samples its own count.
+    inherited event that samples its own count. `before_5_13` also refuses `remove_on_exec`, and
+    filters by address alone. A PMU that `executes` makes the true trace of a fork server's
+    children, by single-stepping them.
     """
 
     def __init__(
@@ -40,6 +42,8 @@ class VirtualPmu:
         no_tsc=False,
         open_errno=0,
         before_6_12=False,
+        before_5_13=False,
+        executes=False,
         caps=None,
     ):
         if loop and not rate:
@@ -53,7 +57,8 @@ class VirtualPmu:
         self.sysfs = build_sysfs(directory / "sys", caps or {})
         self.trace = _store(trace, directory)
         switches = dict(rate=rate, loop=loop, lossy=lossy, no_tsc=no_tsc, open_errno=open_errno)  # noqa: C408
-        switches["before_6_12"] = before_6_12
+        switches |= {"before_6_12": before_6_12 or before_5_13, "before_5_13": before_5_13}
+        switches["executes"] = executes
         self.variables = {
             "LD_PRELOAD": ":".join(filter(None, [str(library()), os.environ.get("LD_PRELOAD")])),
             "SYSFS_PATH": str(self.sysfs),

@@ -143,6 +143,9 @@ class Flow:
     def run(self, until: int, /) -> int:
         """Go on until the end, until the output is full, or until the time is `until`."""
 
+    def go_on_with(self, data: Buffer, /) -> None:
+        """After the end: take up the packets that came next. Tracing must have been off between."""
+
     def leave_thread(self) -> None: ...
     def forget(self, first: int, last: int, /) -> None:
         """Ask the host again about these addresses."""

@@ -8,6 +8,7 @@ from ptcap.decode import _native as native
 
 if TYPE_CHECKING:
     from ptcap.reader import Session
+    from ptcap.reader.model import Cpu
 
 BUS_HERTZ = 100_000_000
 
@@ -19,7 +20,10 @@ _SERVERS = {(6, model) for model in (0x55, 0x6A, 0x6C, 0x8F, 0xAD, 0xAE, 0xCF)} 
 
 
 def errata(session: Session) -> int:
-    cpu = session.cpu
+    return errata_of(session.cpu, is_filtered=bool(session.config.filter))
+
+
+def errata_of(cpu: Cpu | None, *, is_filtered: bool) -> int:
     if not cpu or cpu.vendor != "GenuineIntel":
         return 0
     model = cpu.model if cpu.family == 6 else 0
@@ -28,7 +32,7 @@ def errata(session: Session) -> int:
     found = native.ERRATUM_SKD022  # only a kernel trace can meet it
     if model in _SKYLAKE_CLIENT:
         found |= native.ERRATUM_SKD007
-    if model in _BEFORE_ALDER_LAKE and session.config.filter:
+    if model in _BEFORE_ALDER_LAKE and is_filtered:
         found |= native.ERRATUM_SKL014
     if (cpu.family, cpu.model) in _SERVERS:
         found |= native.ERRATUM_SKZ84

@@ -25,6 +25,7 @@ ORDERS, REPORTS = 198, 199  # FORKSRV_FD, and the next
 BITMAP_ID, INPUT_ID = "__AFL_SHM_ID", "__AFL_SHM_FUZZ_ID"
 
 _ENABLED, _MAP_SIZE, _SHARED_INPUT = 0x8000_0001, 0x4000_0000, 0x0100_0000  # FS_OPT_
+_IPC_STAT, _SEGMENT_SIZE = 2, 6  # the word that is shm_segsz
 
 
 def serve(request: Serve) -> int:
@@ -63,25 +64,41 @@ def _hand_over(request: Serve) -> None:
 
 def _relay(request: Serve) -> None:
     """The hardware's trace has to be decoded before AFL hears that a run is over."""
-    bitmap = _bitmap(request)
+    from ptcap.fork_server import loss_marks
+
+    counters, size = _attach(request.bitmap_id), memory.BITMAP_SIZE + loss_marks.COUNTERS
+    if len(counters) < size:
+        raise UsageError(
+            f"AFL's bitmap has {len(counters):,} counters, and the hardware needs {size:,}",
+            remedy=f"set AFL_MAP_SIZE={size}",
+        )
+    bitmap, shared = counters[: memory.BITMAP_SIZE], memoryview(b"")
+    if request.input_id is not None:
+        shared = _attach(request.input_id)
+    marks = loss_marks.LossMarks(counters[len(bitmap) : size], request.command.argv[1:], shared)
     with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
-        _greet(request)
+        _greet(request, size)
         while os.read(ORDERS, 4):
             runs.order()
-            _tell(runs.report())
-            _tell(_status(runs, bitmap))
+            _tell(_next_report(runs))
+            status = _next_report(runs)
+            if not runs.finish(bitmap):
+                marks.mark(status)
+            _tell(status)
 
 
 def _run_once(request: Serve) -> int:
     """afl-showmap does this for a single input."""
-    bitmap = _bitmap(request)
+    bitmap = _attach(request.bitmap_id)[: memory.BITMAP_SIZE]
     with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
         if request.persistent:
             data = _single_input(request.command.argv)
             runs.connection.input[: 4 + len(data)] = len(data).to_bytes(4, "little") + data
         runs.order()
-        runs.report()
-        returncode = os.waitstatus_to_exitcode(_status(runs, bitmap))
+        _next_report(runs)
+        returncode = os.waitstatus_to_exitcode(_next_report(runs))
+        if not runs.finish(bitmap):
+            bitmap[-1] = 1  # as the agent does: AFL has no other word for it
     if returncode < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # SIGKILL has no other disposition
@@ -90,12 +107,9 @@ def _run_once(request: Serve) -> int:
     return returncode
 
 
-def _status(runs: Runs, bitmap: memoryview) -> int:
-    runs.wait(bitmap, None)
-    status = runs.report()
-    if not runs.finish(bitmap):
-        bitmap[-1] = 1  # as the agent does: AFL has no other word for it
-    return status
+def _next_report(runs: Runs) -> int:
+    runs.wait(None)
+    return runs.report()
 
 
 def _single_input(argv: list[str]) -> bytes:
@@ -106,9 +120,9 @@ def _single_input(argv: list[str]) -> bytes:
     return sys.stdin.buffer.read(memory.LARGEST_INPUT)
 
 
-def _greet(request: Serve) -> None:
+def _greet(request: Serve, counters: int = memory.BITMAP_SIZE) -> None:
     is_shared = request.input_id is not None
-    _tell(_ENABLED | _MAP_SIZE | (memory.BITMAP_SIZE - 1) << 1 | _SHARED_INPUT * is_shared)
+    _tell(_ENABLED | _MAP_SIZE | (counters - 1) << 1 | _SHARED_INPUT * is_shared)
     if is_shared:
         os.read(ORDERS, 4)  # AFL agrees, or else it has stopped
 
@@ -138,9 +152,9 @@ def _segment(variable: str) -> int:
     return int(text)
 
 
-def _bitmap(request: Serve) -> memoryview:
-    attach = ctypes.CDLL(None, use_errno=True).shmat
-    attach.restype = ctypes.c_long
-    if (address := attach(request.bitmap_id, None, 0)) == -1:
-        raise UsageError(f"cannot attach AFL's bitmap: {os.strerror(ctypes.get_errno())}")
-    return memoryview((ctypes.c_uint8 * memory.BITMAP_SIZE).from_address(address)).cast("B")
+def _attach(segment: int | None) -> memoryview:
+    libc, status = ctypes.CDLL(None, use_errno=True), (ctypes.c_size_t * 16)()  # struct shmid_ds
+    libc.shmat.restype = ctypes.c_long
+    if libc.shmctl(segment, _IPC_STAT, status) or (address := libc.shmat(segment, None, 0)) == -1:
+        raise UsageError(f"cannot attach AFL's memory: {os.strerror(ctypes.get_errno())}")
+    return memoryview((ctypes.c_uint8 * status[_SEGMENT_SIZE]).from_address(address)).cast("B")

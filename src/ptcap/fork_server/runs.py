@@ -5,36 +5,24 @@ from __future__ import annotations
 import os
 import select
 import time
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from ptcap.capture.forking.connection import Connection, Start
-from ptcap.capture.forking.messages import Held, Serve
+from ptcap.capture.forking.messages import Serve
 from ptcap.capture.host import choose_backend
 from ptcap.capture.options import RecordingOptions, parse_options
 from ptcap.capture.target.launch import Command
-from ptcap.errors import RecordingError, UnavailableError, UsageError
+from ptcap.errors import RecordingError, UsageError
+
+if TYPE_CHECKING:
+    from ptcap.fork_server.hardware import HardwareCollector
 
 CALLS_PER_CHILD = 10_000
 _ORDER = bytes(4)
 _MOST_TRANSLATING = 10  # seconds of one run that do not count towards its time-out
 _BETWEEN_KILLS = 0.05
-
-
-class Collector(Protocol):
-    """What counts the edges of children that run natively."""
-
-    def begin(self) -> None: ...
-    def descriptors(self) -> list[int]: ...
-    def drain(self, bitmap: memoryview) -> None: ...
-    def finish(self, bitmap: memoryview) -> bool: ...
-    def close(self) -> None: ...
-
-
-def _collector(held: Held) -> Collector:
-    raise UnavailableError(
-        "a fork server cannot use the hardware yet", remedy="pass --backend software"
-    )
 
 
 def request_for(
@@ -77,7 +65,7 @@ class Runs:
         their_orders, orders = os.pipe()
         reports, their_reports = os.pipe()
         self._orders, self._reports = open(orders, "wb", 0), open(reports, "rb", 0)  # noqa: SIM115
-        self._collector: Collector | None = None
+        self._collector: HardwareCollector | None = None
         try:
             self.connection = Connection(request, their_orders, their_reports, start)
         except BaseException:
@@ -86,34 +74,33 @@ class Runs:
         finally:
             os.close(their_orders)
             os.close(their_reports)
-        try:
-            self._collector = _collector(self.connection.held) if request.is_native else None
-        except BaseException:
-            self.close()
-            raise
         self._control = self.connection.control
         self._poll = select.poll()
         self._poll.register(reports, select.POLLIN)
-        self._wakeups: list[int] = []
+        if request.is_native:
+            self._start_collecting()
         self.connection.release()
 
     def close(self) -> None:
-        if collector := self._collector:
-            self._collector = None
-            collector.close()
+        self._stop_collecting()
         self.connection.client.close()
         self._close_pipes()
 
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """A task can have only one PT event, so a child that is to be recorded must lack ours."""
+        was_collecting = bool(self._collector)
+        self._stop_collecting()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                self._start_collecting()
+
     def order(self) -> None:
         """Start a run. Its input must be in place, and its bitmap empty."""
-        if collector := self._collector:
-            collector.begin()
-            if (wakeups := collector.descriptors()) != self._wakeups:
-                for descriptor in self._wakeups:
-                    self._poll.unregister(descriptor)
-                for descriptor in wakeups:
-                    self._poll.register(descriptor, select.POLLIN)
-                self._wakeups = list(wakeups)
+        if self._collector:
+            self._collector.begin()
         self._control.helped_ns = 0
         try:
             self._orders.write(_ORDER)
@@ -126,14 +113,16 @@ class Runs:
             raise self._gone()
         return int.from_bytes(word, "little")
 
-    def wait(self, bitmap: memoryview, seconds: float | None) -> bool:
+    def wait(self, seconds: float | None) -> bool:
         """Whether a report has come within so long, less the time that went in translating."""
         start, left = time.monotonic(), seconds
         while left is None or left > 0:
             ready = self._poll.poll(left and left * 1000)
-            if ready and self._collector:
-                self._collector.drain(bitmap)
-                ready = [event for event in ready if event[0] not in self._wakeups]
+            if collector := self._collector:
+                reports = [event for event in ready if event[0] != collector.descriptor]
+                if ready != reports:
+                    collector.drain()
+                ready = reports
             if ready:
                 return True
             if seconds is not None:
@@ -141,10 +130,10 @@ class Runs:
                 left = start + seconds + excused - time.monotonic()
         return False
 
-    def kill(self, bitmap: memoryview) -> None:
+    def kill(self) -> None:
         """Until a report comes. The child may not have been forked yet."""
         self.connection.kill_child()
-        while not self.wait(bitmap, _BETWEEN_KILLS):
+        while not self.wait(_BETWEEN_KILLS):
             self.connection.kill_child()
 
     def finish(self, bitmap: memoryview) -> bool:
@@ -155,6 +144,22 @@ class Runs:
             self._control.is_lost = False
             return False
         return True
+
+    def _start_collecting(self) -> None:
+        from ptcap.fork_server.hardware import HardwareCollector
+
+        try:
+            self._collector = HardwareCollector(self.connection.held)
+        except BaseException:  # every later run would look as if it had no edges
+            self.close()
+            raise
+        self._poll.register(self._collector.descriptor, select.POLLIN)
+
+    def _stop_collecting(self) -> None:
+        if collector := self._collector:
+            self._collector = None
+            self._poll.unregister(collector.descriptor)
+            collector.close()
 
     def _close_pipes(self) -> None:
         self._orders.close()

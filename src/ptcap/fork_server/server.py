@@ -125,8 +125,8 @@ class ForkServer:
             bitmap[:] = _EMPTY
             try:
                 runs.order()
-                if is_late := not runs.wait(bitmap, self._timeout):
-                    runs.kill(bitmap)
+                if is_late := not runs.wait(self._timeout):
+                    runs.kill()
                 returncode = os.waitstatus_to_exitcode(runs.report())
                 complete = runs.finish(bitmap)
             except BaseException:
@@ -147,7 +147,8 @@ class ForkServer:
         with self._turn:
             self._put(input)
             if self._request.persistent:
-                return self._record_call(output, force, backend)
+                with self._runs.uncounted():
+                    return self._record_call(output, force, backend)
             with fixed_addresses_if_allowed():
                 return run(
                     command.argv,
@@ -170,7 +171,7 @@ class ForkServer:
         control.recorded = 1
         runs.order()
         try:
-            while control.recorded == 1 and not runs.wait(bitmap, 0.001):
+            while control.recorded == 1 and not runs.wait(0.001):
                 pass
             session = attach(
                 control.recorded if control.recorded != 1 else 0,
@@ -181,7 +182,7 @@ class ForkServer:
                 backend=backend,
             )
         finally:
-            runs.kill(bitmap)
+            runs.kill()
             returncode = os.waitstatus_to_exitcode(runs.report())
             runs.finish(bitmap)
             control.recorded = control.released = 0

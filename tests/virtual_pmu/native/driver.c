@@ -26,10 +26,11 @@ bool config_valid(u64 config)
 }
 
 /* Checks "ACTION START[/SIZE][@FILE],..." and returns 0 or an errno. */
-int filter_error(const struct event *event, const char *filter)
+int filter_error(struct event *event, const char *filter)
 {
     char text[PAGE], *rest, *action;
     bool unsupported = false;
+    struct filter found = {0};
     long count = 0;
 
     if (!CAP("num_address_ranges") || strlen(filter) >= sizeof text)
@@ -39,13 +40,13 @@ int filter_error(const struct event *event, const char *filter)
         bool is_filter = !strcmp(action, "filter"), is_start = !strcmp(action, "start");
         char *range = strtok_r(NULL, " ,\n", &rest), *end;
         struct stat file;
-        u64 size = 0;
+        u64 start, size = 0;
 
         if (!(is_filter || is_start || !strcmp(action, "stop")))
             return EINVAL;
         if (!range || *range < '0' || *range > '9')
             return EINVAL;
-        strtoull(range, &end, 0);
+        start = strtoull(range, &end, 0);
         if (*end == '/')
             size = strtoull(end + 1, &end, 0);
         if ((*end && *end != '@') || (is_filter && !size))
@@ -56,7 +57,14 @@ int filter_error(const struct event *event, const char *filter)
             return errno;
         if (*end && !S_ISREG(file.st_mode))
             return EINVAL;
+        if (!*end && settings.before_5_13 && event->attr.exclude_kernel)
+            return EINVAL; /* it takes the addresses for the kernel's */
+        if (!*end && found.count < 4)
+            found.start[found.count] = start, found.size[found.count++] = size;
         unsupported |= is_start || !size;
     }
-    return unsupported || count > CAP("num_address_ranges") ? EOPNOTSUPP : 0;
+    if (unsupported || count > CAP("num_address_ranges"))
+        return EOPNOTSUPP;
+    event->filter = found;
+    return 0;
 }

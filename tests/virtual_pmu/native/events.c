@@ -87,6 +87,8 @@ void forget_event(int fd)
     for (struct event **link = &events, *event; (event = *link); link = &event->next) {
         if (event->fd == fd) {
             *link = event->next;
+            if (event->stepper)
+                STORE(*event->stepper, -1);
             free(event);
             return;
         }
@@ -184,6 +186,8 @@ long map_aux(struct event *event, u64 length, int prot, u64 offset)
     ring->overwrite = !(prot & PROT_WRITE);
     ring->watermark = watermark ? MIN(watermark, length) : length / 2;
     ring->trace_fd = open_trace(event->cpu);
+    if (is_stepped(event)) /* what is there was for an earlier event */
+        ring->taken = ring->due = lseek(ring->trace_fd, 0, SEEK_END);
     note("aux cpu=%d size=%lu overwrite=%d\n", event->cpu, length, ring->overwrite);
     return (long)ring->aux_user;
 }

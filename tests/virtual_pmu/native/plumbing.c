@@ -92,5 +92,7 @@ __attribute__((constructor)) static void read_settings(void)
     settings.lossy = atol(variable("VPMU_LOSSY"));
     settings.no_tsc = atol(variable("VPMU_NO_TSC"));
     settings.before_6_12 = atol(variable("VPMU_BEFORE_6_12"));
+    settings.before_5_13 = atol(variable("VPMU_BEFORE_5_13"));
+    settings.executes = atol(variable("VPMU_EXECUTES"));
     settings.open_errno = atol(variable("VPMU_OPEN_ERRNO"));
 }

@@ -253,6 +253,8 @@ void on_enable(struct event *event)
 {
     if (!feeds_a_ring(event))
         return;
+    if (is_stepped(event) && !event->stepper)
+        start_stepping(event);
     if (event->ring->stopped)
         note("restart cpu=%d\n", event->ring->cpu);
     event->ring->stopped = false;

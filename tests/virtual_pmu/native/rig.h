@@ -61,6 +61,12 @@ struct ring {
     bool marked; /* the whole file has been taken once */
 };
 
+/* The ranges of an event that are given by address. */
+struct filter {
+    int count;
+    u64 start[4], size[4];
+};
+
 struct event {
     struct event *next;
     struct perf_event_attr attr; /* as the caller gave it */
@@ -68,13 +74,15 @@ struct event {
     bool pt;
     u64 id, ran_ns;
     struct ring *ring;
+    struct filter filter;
+    int *stepper; /* set it to -1 to have the stepper let go */
 };
 
 /* plumbing.c */
 
 extern struct settings {
     char pmu[PATH_MAX], trace[PATH_MAX], state[PATH_MAX];
-    long type, rate, loop, lossy, no_tsc, before_6_12, open_errno;
+    long type, rate, loop, lossy, no_tsc, before_6_12, before_5_13, executes, open_errno;
 } settings;
 
 /* RAW(name, ...) is a system call that goes through none of the hooks. */
@@ -96,7 +104,7 @@ long file_number(const char *folder, const char *name, const char *key, int base
 /* driver.c */
 
 bool config_valid(u64 config);
-int filter_error(const struct event *event, const char *filter);
+int filter_error(struct event *event, const char *filter);
 
 /* clock.c */
 
@@ -111,6 +119,11 @@ u64 tsc_to_ns(u64 cycles);
 
 #define LONGEST_PACKET 16
 u64 read_packets(int fd, u64 at, u8 *buffer, u64 limit, u64 file_size);
+
+/* stepper.c */
+
+bool is_stepped(const struct event *event);
+void start_stepping(struct event *event);
 
 /* pump.c */
 

@@ -16,8 +16,9 @@ HOOK long syscall(long number, ...)
         given[i] = va_arg(arguments, long);
     va_end(arguments);
     attr = (void *)given[0];
-    if (number == SYS_perf_event_open && attr && settings.before_6_12 && attr->inherit &&
-        attr->sample_type & PERF_SAMPLE_READ) {
+    if (number == SYS_perf_event_open && attr &&
+        ((settings.before_6_12 && attr->inherit && attr->sample_type & PERF_SAMPLE_READ) ||
+         (settings.before_5_13 && attr->remove_on_exec))) {
         errno = EINVAL;
         return -1;
     }

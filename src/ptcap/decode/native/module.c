@@ -86,6 +86,21 @@ static PyObject *run(FlowObject *self, PyObject *until)
     return end(self, PyLong_FromLong(flow_run(&self->flow)));
 }
 
+static PyObject *go_on_with(FlowObject *self, PyObject *data)
+{
+    PacketReader *packets = &self->flow.events.packets;
+    Py_buffer view;
+
+    if (!begin(self) || PyObject_GetBuffer(data, &view, PyBUF_SIMPLE))
+        return NULL;
+    PyBuffer_Release(&self->data);
+    self->data = view;
+    packets->at = packets->start = view.buf;
+    packets->end = packets->start + view.len;
+    self->flow.holding = false;
+    return end(self, Py_NewRef(Py_None));
+}
+
 static PyObject *leave_thread(FlowObject *self, PyObject *Py_UNUSED(arguments))
 {
     if (!begin(self))
@@ -138,6 +153,7 @@ static PyTypeObject FlowType = {
     .tp_methods =
         (PyMethodDef[]){
             {"run", (PyCFunction)run, METH_O, NULL},
+            {"go_on_with", (PyCFunction)go_on_with, METH_O, NULL},
             {"leave_thread", (PyCFunction)leave_thread, METH_NOARGS, NULL},
             {"forget", (PyCFunction)forget, METH_VARARGS, NULL},
             {"take", (PyCFunction)take, METH_NOARGS, NULL},
