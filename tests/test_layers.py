@@ -16,7 +16,7 @@ LAYERS = [
     ["__main__"],
     ["cli", "pytest_plugin"],
     ["", "recorder", "region", "fork_server"],
-    ["capture", "export"],
+    ["capture", "export", "debugger"],
     ["answers"],
     ["decode"],
     ["reader"],
@@ -62,7 +62,7 @@ def against(layers, package, importer, imported):
     assert source in depth, f"{importer} needs a place among the layers"
     if source == target or not target or (importer, target) == DOOR:
         return False
-    is_shared = depth[source] == depth.get(target) and source not in ("capture", "export")
+    is_shared = depth[source] == depth.get(target) and source not in LAYERS[3]
     return (source, target) in NEVER or (depth.get(target, 99) <= depth[source] and not is_shared)
 
 
@@ -105,7 +105,7 @@ def test_a_session_is_asked_and_not_looked_into():
     found = [
         f"{name}: {match[0]}"
         for name, tree in modules().items()
-        if room_of(name, "ptcap") in ("answers", "cli", "decode", "export")
+        if room_of(name, "ptcap") in ("answers", "cli", "debugger", "decode", "export")
         for match in re.finditer(habits, ast.unparse(tree))
     ]
     assert not found

@@ -67,6 +67,9 @@ def describe(hooks: Sequence[Hook], directory: Path) -> None:
             offset=hook.place.offset,
             arguments=[found and found[0] for found in recipes.locate(hook.signature)],
             result=hook.signature.result,
+            places=[
+                found and recipes.name_of(found[1]) for found in recipes.locate(hook.signature)
+            ],
         )._asdict()
         for hook in hooks
     ]

@@ -57,6 +57,13 @@ def locate(signature: Signature) -> list[tuple[str, int] | None]:
     return found
 
 
+def name_of(source: int) -> str:
+    """As a function starts."""
+    if source >= FIRST_ON_STACK:
+        return f"rsp+{8 * (source - FIRST_ON_STACK + 1)}"
+    return f"xmm{source - FIRST_XMM}" if source >= FIRST_XMM else REGISTERS[source]
+
+
 def for_arguments(number: int, signature: Signature) -> bytes:
     awaits = {None: 0, "str": _AWAITS_STRING}.get(signature.result, _AWAITS_WORDS)
     located = filter(None, locate(signature))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from ptcap.reader._native import find_result, index_values, unpack_values
 from ptcap.reader.files import open_regular, view_of
 from ptcap.reader.session import layout
+from ptcap.text import printable
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -47,6 +48,7 @@ class Watched(NamedTuple):
     offset: int
     arguments: list[str | None]
     result: str | None
+    places: list[str | None] | None = None  # of the arguments: a register, or like `rsp+8`
 
 
 def pack_entry(number: int, rsp: int, body: bytes) -> bytes:
@@ -78,6 +80,14 @@ class CutString(str):
 
 
 Value = int | float | bool | str | None
+
+
+def value_text(value: object) -> str:
+    """For people. A recorded string is only ever text."""
+    if isinstance(value, str):
+        text = printable(value.replace("\\", "\\\\").replace('"', '\\"'))
+        return f'"{text}"' + "..." * isinstance(value, CutString)
+    return "?" if value is None else repr(value).lower()
 
 
 class Values(NamedTuple):
@@ -147,6 +157,15 @@ class ThreadValues:
             return Values(arguments, self._result(watched.result, call))
         except (struct.error, KeyError):
             return None
+
+    def words(self, function: int, call: Place) -> list[int | None]:
+        """Of a sound entry: the whole word that held each argument, and then rax as it returned."""
+        body, words = self.body(call), list[int | None]()
+        for name in self._watched[function].arguments:
+            words.append(KEY.unpack_from(body)[0] if name else None)
+            body = _take(name, body)[1] if name else body
+        result = self._place_of_result(call) if self._watched[function].result else None
+        return [*words, result and KEY.unpack_from(self.body(result))[0]]
 
     def _result(self, name: str | None, call: Place) -> Value:
         """The record has rax, perhaps with its string, and then xmm0 if any result needs that."""

@@ -35,6 +35,7 @@ _GROUPS = {
     "Find and explain crashes": {
         "afl": "Let AFL++ fuzz a program that was not built for it",
         "history": "The last things that ran",
+        "gdb": "Step through a session in gdb, backwards too",
     },
     "Look after a session": {
         "info": "What is in a session",

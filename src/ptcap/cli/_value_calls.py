@@ -62,7 +62,8 @@ def of_crash(session: Session, site: CrashSite) -> list[Answer]:
 
 
 def lines(session: Session, answer: Answer) -> list[str]:
-    from ptcap.cli._values import value_text, values_text
+    from ptcap.cli._values import values_text
+    from ptcap.reader.session.values import value_text
 
     value, name, calls, has_more, remark = answer
     is_pointer = isinstance(value, int) and (value >= _LOWEST_POINTER or name)

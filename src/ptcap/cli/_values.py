@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from ptcap.reader.session.values import CutString
-from ptcap.text import printable
+from ptcap.reader.session.values import CutString, value_text
 
 if TYPE_CHECKING:
     from ptcap.decode import Call, ValueCall
@@ -29,13 +28,6 @@ def values_json(call: Call | ValueCall) -> dict[str, object]:
         "result": _json(call.result),
         "cut_strings": [name for name, value in named if isinstance(value, CutString)],
     }
-
-
-def value_text(value: object) -> str:
-    if isinstance(value, str):
-        text = printable(value.replace("\\", "\\\\").replace('"', '\\"'))
-        return f'"{text}"' + "..." * isinstance(value, CutString)
-    return "?" if value is None else repr(value).lower()
 
 
 def _json(value: object) -> object:

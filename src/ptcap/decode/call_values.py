@@ -22,6 +22,7 @@ from ptcap.reader.session.values import (
     Place,
     ThreadValues,
     Values,
+    Watched,
     thread_values,
     watched_in,
 )
@@ -67,10 +68,13 @@ class CallValues:
         self._thread = thread
         self._entries = lru_cache(_REMEMBERED)(self._match)
 
+    def watching(self, function: Function) -> Watched | None:
+        number = self._number_of(function)
+        return None if number is None else self.watched[number]
+
     def of(self, function: Function, tid: int, start: int, end: int) -> Values | None:
         """Those of a call, which lies between these counts of its thread's instructions."""
-        place = _name(function.image.filename), function.offset
-        if function.kind != "native" or (number := self._numbers.get(place)) is None:
+        if (number := self._number_of(function)) is None:
             return None
         entry = self._entry_at(tid, start)
         if not entry or entry.function != number:
@@ -89,6 +93,12 @@ class CallValues:
         """Those as a function's first instruction ran, after so many of its thread's."""
         return self._values(tid, self._entry_at(tid, instructions)) if self.watched else None
 
+    def words_at(self, tid: int, instructions: int) -> list[int | None]:
+        """The words that held what `at` has given: each argument, and then rax."""
+        entry = self._entry_at(tid, instructions)
+        assert entry and entry.record
+        return self._thread(tid)[0].words(entry.function, entry.record)
+
     def position_of(self, tid: int, record: Place, key: int) -> int | None:
         """How many instructions its thread ran before the call that has this record."""
 
@@ -98,6 +108,10 @@ class CallValues:
         index = bisect_left(self._thread(tid)[1], key, key=first_key) - 1
         entries = self._entries(tid, index) if index >= 0 else {}
         return next((count for count, entry in entries.items() if entry.record == record), None)
+
+    def _number_of(self, function: Function) -> int | None:
+        place = _name(function.image.filename), function.offset
+        return self._numbers.get(place) if function.kind == "native" else None
 
     def _values(self, tid: int, entry: _Entry | None) -> Values | None:
         if not entry or entry.record is None:

@@ -19,6 +19,7 @@ from ptcap.reader.session.identity import identity_of
 
 if TYPE_CHECKING:
     from ptcap.elf.inlined_calls import InlinedCall, InlinedCalls
+    from ptcap.elf.libdw import Die
     from ptcap.elf.source_lines import LineRange, LineTable, SourceLine
     from ptcap.elf.units import Units
     from ptcap.reader import Mapping, Session
@@ -59,7 +60,10 @@ class ImageFile:
         return self._inlined.at(address) if self._inlined else ((), 1 << 64)
 
     def describes(self, address: int) -> bool:
-        return bool(self._inlined and self._inlined.describes(address))
+        return self.function_die(address) is not None
+
+    def function_die(self, address: int) -> Die | None:
+        return self._inlined.function_at(address) if self._inlined else None
 
     def declaration_of(self, call: InlinedCall) -> tuple[str, SourceLine | None]:
         assert self._inlined

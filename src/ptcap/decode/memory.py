@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -97,6 +98,14 @@ class Memory:
         if (part := (pid, mapping, start)) not in self._generated:
             self._generated[part] = self._naming.of_generated(pid, mapping, start, size, code)
         return _region_of(*self._generated[part], size, code), start
+
+    def generated(self, pid: int, execs: int) -> Iterator[tuple[Region, int]]:
+        """As `locate`, for each version of generated code that was met in one address space."""
+        for owner, mapping, start in sorted(self._generated, key=lambda part: part[1].time):
+            if owner == pid and bisect_right(self.process(pid).execs, mapping.time) <= execs:
+                yield self.locate(
+                    pid, max(mapping.time, [0, *self.process(pid).execs][execs]), start
+                )
 
     def _at_another_time(self, pid: int, time: int | None, address: int) -> Mapping | None:
         """A processor with no MTC or CYC gives the time seldom, so the trace's may lag far behind.

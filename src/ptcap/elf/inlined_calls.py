@@ -42,6 +42,7 @@ class _Function:
         ends, owners, self._copies = inlined_copies(die)
         self.ends, self.owners = memoryview(ends).cast("Q"), memoryview(owners).cast("Q")
         self.chains: dict[int, tuple[InlinedCall, ...]] = {0: ()}
+        self.die = die
         self._unit = unit
         self._names = names
 
@@ -83,9 +84,10 @@ class InlinedCalls:
         chain = function.chains.get(copy)
         return function.chain(copy) if chain is None else chain, limit if limit < end else end
 
-    def describes(self, address: int) -> bool:
-        """Whether the DWARF has a function there."""
-        return self._find(address)[2] is not None
+    def function_at(self, address: int) -> Die | None:
+        """The function that the DWARF has there."""
+        function = self._find(address)[2]
+        return Die.from_buffer_copy(function.die) if function else None
 
     def declaration_of(self, call: InlinedCall) -> tuple[str, SourceLine | None]:
         """The function's symbol, or else its name, and where it starts in the source."""

@@ -89,6 +89,11 @@ class Die(ctypes.Array[c_uint64]):
             return value.value
         return None
 
+    def address(self, name: int) -> int | None:
+        attribute, value = _Attribute(), c_uint64()
+        found = _lib.dwarf_attr(self, name, attribute)
+        return value.value if found and not _lib.dwarf_formaddr(attribute, byref(value)) else None
+
     def text(self, name: int) -> str:
         """Its own attribute, or that of what it is an instance or the definition of."""
         attribute = _Attribute()

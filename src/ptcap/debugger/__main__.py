@@ -1,0 +1,40 @@
+"""The stub's process, which the extension has gdb start. It ends when gdb closes the pipe."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from ptcap.debugger.images.folder import Folder
+from ptcap.debugger.pipes import Pipes, refusal
+from ptcap.debugger.programs import choose
+from ptcap.debugger.replay import Replay
+from ptcap.debugger.requests import Requests
+from ptcap.debugger.stub import Stub
+from ptcap.decode.following import SessionContext
+from ptcap.decode.stacks import cursor
+from ptcap.decode.stacks.trails import Trails
+from ptcap.errors import PtcapError
+from ptcap.reader.session.directory import load
+
+
+def main() -> None:
+    settings = json.loads(os.environ["PTCAP_GDB"])
+    folder = Path(settings["folder"])
+    pipes = Pipes(folder)
+    try:
+        trails = Trails(SessionContext(load(settings["session"])), cursor.PIECE_SIZE)
+        program, tids, first = choose(trails, **settings["start"])
+        replay = Replay(trails, program, tids, Folder(folder), pipes.pause)
+        replay.show(first, first.last)
+        replay.libraries.name_all()
+        Stub(pipes, replay, Requests(replay, trails, first.tid), first.tid).serve()
+    except PtcapError as error:
+        pipes.reply(0, refusal(error))  # which the extension takes as the reply to any request
+    except (EOFError, ConnectionError):
+        os._exit(0)  # gdb waits for this, and there is nothing to tidy
+
+
+if __name__ == "__main__":
+    main()

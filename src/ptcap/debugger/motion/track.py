@@ -1,0 +1,189 @@
+"""One thread within one program: where it was after each count of instructions."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from ptcap.debugger.motion.search import Search
+from ptcap.decode import _native as native
+from ptcap.decode import records
+from ptcap.decode.records import FRAME, StackFrame, frames_in
+from ptcap.decode.stacks.thread_stack import ENDLESS
+
+if TYPE_CHECKING:
+    from ptcap.debugger.programs import Program
+    from ptcap.decode.stacks.trails import BlockRun, Trails
+
+_REMEMBERED = 8  # positions
+
+
+class Ran(NamedTuple):
+    """An instruction, with its thread's `count` before it."""
+
+    position: int
+    address: int
+    code: bytes
+
+
+class Calls:
+    """A stack, outermost first. A deep one is unpacked only as far as it is looked at.
+
+    It starts with the first `known` of `callers`, which are those that the trace later returns to.
+    """
+
+    def __init__(self, packed: bytes, callers: list[StackFrame], known: int) -> None:
+        self._packed, self._callers, self._known = packed, callers, known
+
+    def __len__(self) -> int:
+        return max(self._known - 1, 0) + len(self._packed) // FRAME.size
+
+    def __getitem__(self, index: int) -> StackFrame:
+        if index < self._known - 1:
+            return self._callers[index]
+        at = (index - max(self._known - 1, 0)) * FRAME.size
+        (frame,) = frames_in(self._packed[at : at + FRAME.size])
+        if index == self._known - 1:
+            return frame._replace(return_address=self._callers[index].return_address)
+        return frame
+
+    def call_of(self, index: int) -> int:
+        """The frame that was called, and came by tail calls to this one."""
+        while index and self[index].kind == native.FRAME_TAIL:
+            index -= 1
+        return index
+
+    def holds(self, index: int, began: int) -> bool:
+        return index < len(self) and self[index].began == began
+
+
+class Track:
+    """Its positions run from `first` to `last`. At each, it stands before an instruction.
+
+    That has not run at the last position of all, where the thread was stopped.
+    """
+
+    def __init__(
+        self, trails: Trails, program: Program, tid: int, pause: Callable[[], None] = lambda: None
+    ) -> None:
+        self.context, self.pid, self.tid = trails.context, program.pid, tid
+        self.trail = trail = trails.of(tid)
+        self.search = Search(self, pause)
+        self.total = trail.reach(ENDLESS)
+        ends = [*(checkpoint.instructions for checkpoint in trail.checkpoints[1:]), self.total]
+        own = [
+            (checkpoint.instructions, end)
+            for checkpoint, end in zip(trail.checkpoints, ends, strict=True)
+            if checkpoint.space == program and end > checkpoint.instructions
+        ]
+        self.first, end = (own[0][0], own[-1][1]) if own else (0, 0)
+        self.is_empty = not own
+        self.last = end if end == self.total and self._ending[0] else end - 1
+        self.gaps = sorted(count for count in trail.gaps if self.first < count <= self.last)
+        self.calls = lru_cache(_REMEMBERED)(self._calls)
+        self._block = lru_cache(_REMEMBERED)(trail.block_at)
+
+    def address(self, position: int) -> int:
+        if position == self.total:
+            return self._ending[0]
+        block = self._block(position)
+        return block.address + sum(map(len, block.shape.codes[: position - block.instructions]))
+
+    def tsc(self, position: int) -> int:
+        return self._ending[1] if position == self.total else self._block(position).tsc
+
+    def time(self, position: int) -> int | None:
+        return self.context.time(self.tsc(position))
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its code is 64-bit."""
+        return self._block(min(self.last, self.total - 1)).shape.word_bits == 64
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether it ends at a fault or a signal, and not in a system call."""
+        return not self.trail.stack_at(self.total).last_place()[1]
+
+    def entry_of(self, position: int, depth: int) -> int | None:
+        """The address at which the function of a frame starts."""
+        calls = self.calls(position)
+        is_innermost = depth == len(calls) - 1
+        address = self.address(position) if is_innermost else calls[depth + 1].return_address - 1
+        region, start = self.context.memory.locate(self.pid, self.time(position), max(address, 0))
+        function = self.context.function(calls[depth].function)
+        is_placed = function.size and region.function_at(max(address - start, 0)) == function
+        return start + function.offset - region.offset if is_placed else None
+
+    def after(self, tsc: int) -> int:
+        """The first position that is later than `tsc`, or one past the last."""
+        trail = self.trail
+        if self.tsc(self.last) <= tsc:
+            return self.last + 1
+        low, high = trail.index_of(self.first), trail.index_of(self.last)
+        index = bisect_right(trail.checkpoints, tsc, low + 1, high + 1, key=lambda at: at.tsc) - 1
+        position = self.first
+        for log in trail.logs(index, native.MODE_BLOCKS):
+            times, position = records.times_of(log.part.log), log.instructions
+            if (row := bisect_right(times, tsc)) < len(times):
+                position += records.counts_of(log.part.log)[row]
+                break
+            position += log.part.instructions
+        return min(max(position, self.first), self.last)
+
+    def reach(self, position: int, forward: bool) -> int:
+        """The furthest position before a gap or an end."""
+        index = bisect_right(self.gaps, position)
+        if forward:
+            return self.gaps[index] - 1 if index < len(self.gaps) else self.last
+        return self.gaps[index - 1] if index else self.first
+
+    def blocks(self, position: int) -> Iterator[BlockRun]:
+        """From the one that holds this position on."""
+        trail = self.trail
+        for index in range(trail.index_of(position), len(trail.checkpoints)):
+            for log in trail.logs(index, native.MODE_BLOCKS):
+                counts = records.counts_of(log.part.log)
+                if log.instructions + log.part.instructions > position:
+                    start = max(bisect_left(counts, position - log.instructions + 1) - 1, 0)
+                    yield from filter(
+                        None, (trail.block(log, n) for n in range(start, len(counts)))
+                    )
+
+    def instructions(self, start: int, end: int) -> Iterator[Ran]:
+        for block in self.blocks(start):
+            address = block.address
+            for position, code in enumerate(block.shape.codes, block.instructions):
+                if position >= end:
+                    return
+                if position >= start:
+                    yield Ran(position, address, code)
+                address += len(code)
+
+    @cached_property
+    def _ending(self) -> tuple[int, int]:
+        """Where the thread was stopped, or 0, and when."""
+        stack = self.trail.stack_at(self.total)
+        is_lost = self.total in self.trail.gaps
+        return 0 if is_lost else stack.last_place()[0], stack.engine.tsc
+
+    def _calls(self, position: int) -> Calls:
+        packed = self.trail.stack_at(position).engine.frames()
+        bottom = frames_in(packed[: FRAME.size])
+        return Calls(packed, *self._chains.get(bottom[0].began if bottom else 0, ([], 0)))
+
+    @cached_property
+    def _chains(self) -> dict[int, tuple[list[StackFrame], int]]:
+        """By when an outermost frame began: frames from the outermost in, and how far it lies."""
+        chains: dict[int, tuple[list[StackFrame], int]] = {}
+        for began, address, function, caller_began in reversed(self.trail.callers):
+            chain, known = chains.get(caller_began, ([], 0))
+            caller = StackFrame(function, 0, native.FRAME_ASSUMED, False, caller_began)
+            chain[known - 1 :] = [
+                caller._replace(return_address=chain[known - 1].return_address if known else 0),
+                caller._replace(function=0, return_address=address, began=began),
+            ]
+            chains[began] = chain, len(chain)
+        return chains

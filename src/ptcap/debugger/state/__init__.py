@@ -1,0 +1,1 @@
+"""What is known at a position: frames, registers and memory."""
