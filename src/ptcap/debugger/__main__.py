@@ -26,7 +26,8 @@ def main() -> None:
     try:
         trails = Trails(SessionContext(load(settings["session"])), cursor.PIECE_SIZE)
         program, tids, first = choose(trails, **settings["start"])
-        replay = Replay(trails, program, tids, Folder(folder), pipes.pause)
+        last_tid = choose(trails, program.pid, None, program.number)[2].tid
+        replay = Replay(trails, program, tids, last_tid, Folder(folder), pipes.pause)
         replay.show(first, first.last)
         replay.libraries.name_all()
         Stub(pipes, replay, Requests(replay, trails, first.tid), first.tid).serve()

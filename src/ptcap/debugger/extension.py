@@ -101,6 +101,7 @@ class Target:
         gdb.unwinder.register_unwinder(None, self._unwinder, replace=True)
         gdb.events.cont.connect(self._on_resume)
         gdb.events.stop.connect(self._on_stop)
+        gdb.events.breakpoint_created.connect(_on_breakpoint)
         gdb.events.breakpoint_modified.connect(self._send_breakpoints)
 
     @property
@@ -236,6 +237,11 @@ class Target:
         if (users, bool(enabled)) != self._breakpoints:
             self._breakpoints = users, bool(enabled)
             self.ask("breakpoints", users=users, has_any=bool(enabled))
+
+
+def _on_breakpoint(breakpoint: Any) -> None:
+    if breakpoint.expression:
+        gdb.write("ptcap: a watchpoint cannot work, since the trace has no memory accesses\n")
 
 
 def _addresses_of(breakpoint: Any) -> list[int]:

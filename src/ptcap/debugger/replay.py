@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable
 from functools import cache
-from itertools import islice, takewhile
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.debugger import marks, notes
@@ -46,9 +46,11 @@ class Replay:
         trails: Trails,
         program: Program,
         tids: list[int],
+        last_tid: int,
         folder: Folder,
         pause: Callable[[], None],
     ) -> None:
+        """`last_tid` is the thread in which the program ends."""
         self.context = context = trails.context
         self.program, self.tids = program, tids
         self.track = cache(lambda tid: Track(trails, program, tid, pause))
@@ -62,6 +64,7 @@ class Replay:
         self.destination: Stop | None = None  # of the next step
         self.finishing: tuple[int, str] | None = None  # `finish`'s breakpoint, and what it prints
         self.has_breakpoints = False  # the user has, if only pending ones
+        self._last_tid = last_tid
         self._named: Stop | None = None
 
     def place(self, tid: int) -> tuple[Track, int]:
@@ -90,7 +93,7 @@ class Replay:
 
     def read(self, tid: int, address: int, size: int) -> bytes:
         """As much from the start as is known."""
-        libraries, wanted = self.libraries, range(address, address + size)
+        libraries = self.libraries
         if (address, size) == (libraries.debug_slot, 8):
             return libraries.R_DEBUG.to_bytes(8, "little")
         for start, data in ((marks.CODE, marks.CODE_BYTES), (marks.LINK_MAP, libraries.link_map)):
@@ -104,8 +107,7 @@ class Replay:
         if self.death.has_memory(track, position):
             data = self.death.read(address, size)
         else:
-            memory = self._known(track, position).memory
-            data = bytes(map(memory.__getitem__, takewhile(memory.__contains__, wanted)))
+            data = self._known(track, position).read(address, size)
         return (
             data
             or self._code(track.time(position), address, size)
@@ -125,9 +127,10 @@ class Replay:
     def run(self, forward: bool, only: int | None) -> Event:
         travel, libraries, crash = self.travel, self.libraries, self.death.crash
         stop = travel.run(forward, only)
-        if stop.kind == "end" and forward and not only and crash and crash.tid in self.tids:
-            track = self.track(crash.tid)
-            stop = stop if track.is_empty else Stop(track, track.last, "end")
+        if stop.kind == "end" and not only and not travel.has_goals:
+            track = self.track(self._last_tid if forward else self.tids[0])
+            if not track.is_empty:
+                stop = Stop(track, track.last if forward else track.first, "end")
         eras = libraries.era_at(stop.track.time(stop.position)) - libraries.era
         clock = self.context.session.clock
         if self.has_breakpoints and clock and (eras > 0 if forward else eras < 0):

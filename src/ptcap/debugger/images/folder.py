@@ -20,7 +20,6 @@ DEBUG = "debug"  # which the extension puts first in gdb's debug-file-directory
 
 # At these probes gdb would want registers: to list libraries, or to follow a throw or a longjmp.
 _PROBES = re.compile(rb"rtld\0|libgcc\0(?=unwind\0)|libc\0(?=longjmp\0)")
-_SHF_TLS = 0x400
 
 
 class Folder:
@@ -76,9 +75,9 @@ class Folder:
         if not elf.build_id or os.environ.get("DEBUGINFOD_URLS"):  # which this would stand in for
             return
         areas = [
-            Area(section.name, section.addr, section.size, section.flags & 7)
+            Area(section.name, section.addr, section.size, section.flags)
             for section in elf.sections
-            if section.flags & SHF_ALLOC and not section.flags & _SHF_TLS
+            if section.flags & SHF_ALLOC
         ]
         symbols = [
             symbol._replace(name=symbol.name or f"{file.image.name}+{symbol.address:#x}")

@@ -49,6 +49,11 @@ class Travel:
         self._commanded = tids[0]
         self._goals: dict[tuple[int, bool], Stop | None] = {}
 
+    @property
+    def has_goals(self) -> bool:
+        """Whether the command is waiting for a call to begin or to end."""
+        return bool(self._goals)
+
     def position(self, track: Track) -> int:
         place = self._places[track.tid]
         position = _after(track, place.moment) if place.position is None else place.position

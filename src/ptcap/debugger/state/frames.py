@@ -100,17 +100,19 @@ class Frames:
                 return
             frame = calls[depth]
             yield Frame(registers, (base, frame.function, call.began), depth, frame.is_guess)
+            outer = real.get(calls.call_of(called - 1)) if called else None
+            kept = outer.registers if outer else {}
             if called < depth and not is_moving:
                 tail_calls = self._tail_calls(self._libraries.era)
                 shown = tail_calls.between(call.return_address, pc - (depth < innermost))
                 for own in reversed(range(called, depth)):
                     if (after := calls[own + 1].return_address) in shown:
-                        yield Frame({"rip": after}, (base, calls[own].function, call.began), own)
+                        registers = kept | {"rip": after} | ({"rsp": base - 8} if kept else {})
+                        yield Frame(registers, (base, calls[own].function, call.began), own)
             pc, depth, known = call.return_address, called - 1, {}
             if call.kind in _INTERRUPTING and pc and not is_moving:
                 known = self._interrupted(track, called, call.began, pc)
-                outer = real.get(calls.call_of(depth)) if depth >= 0 else None
-                context = self._context((outer.registers if outer else {}) | known | {"rip": pc})
+                context = self._context(kept | known | {"rip": pc})
                 yield Frame({"rip": marks.SIGNAL_RETURN, "rsp": context})
         bottom = self._real.get(track.tid, {}).get(0)
         if depth < 0 and bottom and calls.holds(0, bottom.began):

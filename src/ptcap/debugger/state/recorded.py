@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from functools import lru_cache
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import iced_x86
@@ -43,13 +44,18 @@ class Known:
     """Registers and bytes of memory, at one position."""
 
     def __init__(self) -> None:
-        self.memory: dict[int, int] = {}
+        self._memory: dict[int, int] = {}
         self._words: dict[Any, int] = {}  # of a vector register, only the low one
         self._stack: dict[int, int] = {}  # registers that point into the made-up stack
 
     @property
     def registers(self) -> dict[str, int]:
         return {_NAMES[n]: word for n, word in self._words.items() if RegisterExt.is_gpr(n)}
+
+    def read(self, address: int, size: int) -> bytes:
+        """As much from the start as is known."""
+        known = takewhile(self._memory.__contains__, range(address, address + size))
+        return bytes(self._memory[at] for at in known)
 
     def place(self, place: str, word: int, value: object) -> None:
         """`place` is a register, or like `rsp+8`."""
@@ -67,7 +73,7 @@ class Known:
     def run(self, ran: Ran) -> None:
         instruction = iced_x86.Decoder(64, ran.code).decode()
         if instruction.flow_control not in _BRANCHES:
-            self.memory, self._words, self._stack = {}, {}, {}
+            self._memory, self._words, self._stack = {}, {}, {}
             return
         word, pointer = self._result(instruction)
         info = iced_x86.InstructionInfoFactory().info(instruction)
@@ -100,22 +106,32 @@ class Known:
             return None, None
         is_copy = mnemonic == Mnemonic.MOV and RegisterExt.is_gpr64(target)
         word = self._words.get(RegisterExt.full_register(source))
+        if mnemonic == Mnemonic.MOV and instruction.op1_kind == OpKind.MEMORY:
+            word = self._load(instruction)
         return word, self._stack.get(source) if is_copy else None
+
+    def _load(self, instruction: Any) -> int | None:
+        base, size = instruction.memory_base, iced_x86.MemorySizeExt.size(instruction.memory_size)
+        if instruction.memory_index or instruction.segment_prefix or base not in self._stack:
+            return None
+        address = (self._stack[base] + instruction.memory_displacement) % (1 << 64)
+        data = self.read(address, size)
+        return int.from_bytes(data, "little") if len(data) == size else None
 
     def _write(self, used: Any, word: int | None) -> None:
         size = iced_x86.MemorySizeExt.size(used.memory_size)
         is_plain = not used.index and used.segment not in (Register.FS, Register.GS) and size
         if not is_plain or used.base not in self._stack:
-            self.memory.clear()  # it may lie anywhere
+            self._memory.clear()  # it may lie anywhere
             return
         address = (self._stack[used.base] + used.displacement) % (1 << 64)
         for at in range(address, address + size):
-            self.memory.pop(at, None)
+            self._memory.pop(at, None)
         if word is not None and size <= 8:
             self._store(address, word.to_bytes(8, "little")[:size])
 
     def _store(self, address: int, data: bytes) -> None:
-        self.memory.update(enumerate(data, address))
+        self._memory.update(enumerate(data, address))
 
 
 class Recorded:
