@@ -96,6 +96,7 @@ class Target:
         self._connection: Any = None
         self._channel: Channel | None = None
         self._breakpoints: object = None
+        self._doubt = ""  # about the call stack, as it was last told
         self._arguments = gdb.parameter("print frame-arguments")  # as the user wants them
         self._unwinder = Unwinder(self)
         gdb.unwinder.register_unwinder(None, self._unwinder, replace=True)
@@ -116,6 +117,7 @@ class Target:
         return self._channel.ask(request, arguments)
 
     def connect(self, start: dict[str, int] | None = None) -> None:
+        enabled = [breakpoint for breakpoint in gdb.breakpoints() if breakpoint.enabled]
         with setting("confirm", "off"):
             if self.is_connected:
                 quietly("disconnect")
@@ -137,6 +139,8 @@ class Target:
             raise
         self._connection = gdb.selected_inferior().connection
         gdb.execute("set scheduler-locking step")
+        for breakpoint in enabled:  # gdb disabled those that it lost with the last program
+            breakpoint.enabled = True
         welcome = self.ask("welcome")
         self._unwind_core(welcome["in_core"])
         self._unwinder.enabled = True
@@ -154,7 +158,7 @@ class Target:
             self.ask("find_position", tid=route["tid"], where=str(route["position"]))
         self._switch_to(route["tid"])
         with setting("suppress-cli-notifications", "on"):
-            quietly("stepi")
+            gdb.execute("stepi")
         gdb.execute("frame")
         self._tell_of_call()
 
@@ -207,7 +211,11 @@ class Target:
     def _on_stop(self, event: object) -> None:
         if self.is_connected:
             gdb.invalidate_cached_frames()  # those of a moving thread lack some
-            self._show_arguments(self.ask("stopped", tid=selected_tid())["has_memory"])
+            facts = self.ask("stopped", tid=selected_tid())
+            self._show_arguments(facts["has_memory"])
+            if facts["doubt"] not in ("", self._doubt):
+                gdb.write(facts["doubt"] + "\n")
+            self._doubt = facts["doubt"]
             if isinstance(event, gdb.BreakpointEvent):
                 self._tell_of_call()
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ptcap.decode.model import Gap
     from ptcap.reader import Crash
 
-GUESS = "The call stack here is a guess: a stack was switched or unwound."
+CHECKED_FRAMES = 256  # for a guess, from each end of the stack
 
 
 def welcome(track: Track, death: Death, is_crashed: bool) -> list[str]:
@@ -56,6 +56,18 @@ def gap(gap: Gap, forward: bool, has_crossed: bool) -> str:
         return f"Crossed a gap in the trace: {gap}."
     side, command = ("after", "continue") if forward else ("before", "reverse-continue")
     return f"Stopped at a gap in the trace, just {side} here: {gap}. `{command}` crosses it."
+
+
+def doubt(track: Track, position: int) -> str:
+    """About the call stack."""
+    calls, edge = track.calls(position), track.reach(position, False)
+    depths = {*range(len(calls))[:CHECKED_FRAMES], *range(len(calls))[-CHECKED_FRAMES:]}
+    frames = [calls[depth] for depth in depths]
+    if any(frame.is_guess for frame in frames):
+        return "The call stack here is a guess: a stack was switched or unwound."
+    if edge > track.first and any(0 < frame.began <= edge for frame in frames):
+        return "The outer frames here are from before a gap in the trace, and may be wrong."
+    return ""
 
 
 def left(track: Track, position: int, recorded: Recorded) -> str:

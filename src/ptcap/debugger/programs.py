@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.errors import UsageError
@@ -90,11 +91,16 @@ def _suspicion(track: Track) -> tuple[bool, int]:
 def process_lines(session: Session, current: Program) -> list[str]:
     """The tree of processes, with a line for each program that one ran."""
     lines = [f"  {'PID':>7}  PROGRAM  COMMAND"]
+    spaces = Counter(
+        event.pid
+        for event in session.task_events
+        if event.kind == "exec" or (event.kind == "fork" and event.ppid != event.pid)
+    )
     for process in session.processes:
-        for number, argv in enumerate(process.commands, 1):
-            is_last = number == len(process.commands)
-            name = " ".join(argv)[:60] if argv else f"[{process.name if is_last else '?'}]"
-            name = "  " * min(process.depth, 20) + name + f"  ({process.status})" * is_last
-            mark = "*" if (process.pid, number) == current else " "
-            lines.append(printable(f"{mark} {process.pid:>7}  {number:>7}  {name}"))
+        unknown = f"[{process.name or '?'}]"
+        names = [" ".join(argv)[:60] if argv else unknown for argv in process.commands]
+        names[-1] += f"  ({process.status})"
+        for number, name in enumerate(["[forked]"] * (spaces[process.pid] > len(names)) + names, 1):
+            mark, indent = " *"[(process.pid, number) == current], "  " * min(process.depth, 20)
+            lines.append(printable(f"{mark} {process.pid:>7}  {number:>7}  {indent}{name}"))
     return lines

@@ -72,6 +72,7 @@ class Requests:
         call = self._replay.recorded.call(track, position, len(calls) - 1) if len(calls) else None
         return {
             "has_memory": self._replay.death.has_memory(track, position),
+            "doubt": notes.doubt(track, position),
             "call": printable(notes.call(call)) if call else "",
         }
 

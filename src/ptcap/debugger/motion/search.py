@@ -81,11 +81,12 @@ class Search:
                 return None
             low, stride = high, stride * FAN
         over = bisect_left(range(high), True, low + 1, key=is_over)
-        if track.calls(over).holds(0, calls[0].began):
+        if not index or track.calls(over).holds(0, calls[0].began):
             return over
         # Its fiber was put aside, and may be taken up again.
         while back := self.hit(frozenset([call.return_address]), over, end, True):
-            if not is_over(back - 1):
+            resumed = track.calls(back)
+            if len(resumed) == index and resumed.holds(index - 1, calls[index - 1].began):
                 break
             over = back + 1
         return back

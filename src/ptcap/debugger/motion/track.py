@@ -8,13 +8,13 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.debugger.motion.search import Search
+from ptcap.debugger.programs import Program
 from ptcap.decode import _native as native
 from ptcap.decode import records
 from ptcap.decode.records import FRAME, StackFrame, frames_in
 from ptcap.decode.stacks.thread_stack import ENDLESS
 
 if TYPE_CHECKING:
-    from ptcap.debugger.programs import Program
     from ptcap.decode.stacks.trails import BlockRun, Trails
 
 _REMEMBERED = 8  # positions
@@ -69,6 +69,7 @@ class Track:
         self, trails: Trails, program: Program, tid: int, pause: Callable[[], None] = lambda: None
     ) -> None:
         self.context, self.pid, self.tid = trails.context, program.pid, tid
+        self._trails = trails
         self.trail = trail = trails.of(tid)
         self.search = Search(self, pause)
         self.total = trail.reach(ENDLESS)
@@ -186,4 +187,35 @@ class Track:
                 caller._replace(function=0, return_address=address, began=began),
             ]
             chains[began] = chain, len(chain)
+        if inherited := self._inherited():
+            chain, known = chains.setdefault(self.first + 1, (inherited[-1:], 1))
+            # The last of the inherited frames is the one that this thread started in.
+            older = inherited[: max(len(inherited) - known, 0)]
+            chain[0] = chain[0]._replace(return_address=inherited[len(older)].return_address)
+            chain[:0] = older
+            chains = {
+                began: (own, n + len(older) * (own is chain)) for began, (own, n) in chains.items()
+            }
         return chains
+
+    def _inherited(self) -> list[StackFrame]:
+        """The calls in which a forked process begins, which are its parent's."""
+        session = self.context.session
+        thread = next((t for t in session.threads if t[:2] == (self.pid, self.tid)), None)
+        is_fork = thread and thread.ppid != self.pid and not self.first and 0 not in self.trail.gaps
+        if not (thread and is_fork and thread.start and thread.ppid and session.clock):
+            return []
+        if thread.ptid == self.tid or thread.ptid not in self._trails.threads():
+            return []
+        number = bisect_right(self.context.memory.process(thread.ppid).execs, thread.start)
+        parent = Track(self._trails, Program(thread.ppid, number), thread.ptid)
+        position = 0 if parent.is_empty else parent.after(session.clock.to_tsc(thread.start))
+        if not 0 < position <= parent.last or parent.address(position) != self.address(0):
+            return []
+        calls, frames = parent.calls(position), list[StackFrame]()
+        for frame in map(calls.__getitem__, range(len(calls))):
+            if frame.kind == native.FRAME_TAIL and frames:
+                frames[-1] = frames[-1]._replace(function=frame.function)
+            else:
+                frames.append(frame._replace(began=0))
+        return frames
