@@ -24,7 +24,6 @@ _SETTINGS = (
     "set remotetimeout 1000000",  # the stub decodes the trace before it answers
     "set displaced-stepping off",
     "set may-call-functions off",
-    "set breakpoint pending on",
     "set non-stop off",
     "handle all nopass",
 )

@@ -180,10 +180,10 @@ class Track:
         """By when an outermost frame began: frames from the outermost in, and how far it lies."""
         chains: dict[int, tuple[list[StackFrame], int]] = {}
         for began, address, function, caller_began in reversed(self.trail.callers):
-            chain, known = chains.get(caller_began, ([], 0))
             caller = StackFrame(function, 0, native.FRAME_ASSUMED, False, caller_began)
+            chain, known = chains.setdefault(caller_began, ([caller], 1))
             chain[known - 1 :] = [
-                caller._replace(return_address=chain[known - 1].return_address if known else 0),
+                caller._replace(return_address=chain[known - 1].return_address),
                 caller._replace(function=0, return_address=address, began=began),
             ]
             chains[began] = chain, len(chain)
