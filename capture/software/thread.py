@@ -15,7 +15,7 @@ from ptcap.capture.target import ptrace
 if TYPE_CHECKING:
     from ptcap.capture.software.tracing.interruptions import Transfer, Wait
     from ptcap.capture.software.translator.code_cache import CodeCache
-    from ptcap.capture.software.translator.shared_memory import LogArea
+    from ptcap.capture.software.translator.log_areas import LogArea
 
 NO_SYSCALL = 2**64 - 1
 TRAP_FLAG, ALIGNMENT_CHECK_FLAG = 0x100, 0x40000

@@ -15,6 +15,7 @@ from ptcap.capture.host._native import read_tsc
 Entries = bytes | bytearray | memoryview
 
 _WORD = struct.Struct("<i")
+_LENGTH = struct.Struct("<xh")
 _NEAR_CALL = struct.Struct("<IiI")
 _LONG = struct.Struct("<IQI")
 _BETWEEN_STAMPS = 500_000  # TSC ticks, at least
@@ -34,6 +35,7 @@ class Kind(IntEnum):
     BORN = 10
     TIME = 11
     VALUES = 12
+    ROUNDS = 13
 
 
 class Log:
@@ -114,9 +116,11 @@ def without_last_branch(entries: bytes, ip: int) -> tuple[bytes, int, int] | Non
     """
     at = 0
     while at < len(entries):
-        (word,) = _WORD.unpack_from(entries, at)
-        kind, after = word >> 4 & 15, ip + (word >> 8 & 0xFFFF)
-        if kind == Kind.NEAR:
+        (word,), (length,) = _WORD.unpack_from(entries, at), _LENGTH.unpack_from(entries, at)
+        kind, after = word >> 4 & 15, ip + length
+        if kind == Kind.ROUNDS:
+            at += _WORD.size
+        elif kind == Kind.NEAR:
             ip, at = ip + (word >> 8), at + _WORD.size
         elif kind == Kind.NEAR_CALL:
             ip, at = after + _NEAR_CALL.unpack_from(entries, at)[1], at + _NEAR_CALL.size

@@ -57,6 +57,8 @@ class Translator:
         elif thread.area is None and cache.home.areas.scarce:
             with injection(thread, self._stops) as call:
                 cache.home.areas.double(call)
+        elif thread.area is None and cache.home.areas.has_just_become_busy():
+            self._add_large_areas(thread, cache)
         elif binding := cache.binding_for(thread.regs.rip):
             if not binding.unit.full:
                 return False
@@ -140,6 +142,16 @@ class Translator:
             process.cache = CodeCache(process.space, map_shared, addresses[-1], evict)
             return process.cache
 
+    def _add_large_areas(self, thread: Thread, cache: CodeCache) -> None:
+        try:
+            if _address_limit(thread) >= _AMPLE_ADDRESS_SPACE:
+                with injection(thread, self._stops) as call:
+                    cache.home.areas.add_large(call)
+        except ProcessLookupError:
+            raise
+        except (OSError, MemoryError):
+            pass  # the small ones will do
+
     def _bind(
         self, thread: Thread, cache: CodeCache, region: Region | None, *, is_fresh: bool = False
     ) -> bool:
@@ -151,7 +163,7 @@ class Translator:
         if Allowance.SHARE_UNITS not in process.allowance:
             return False
         try:
-            limit = resource.prlimit(thread.pid, resource.RLIMIT_AS)[0] % 2**64
+            limit = _address_limit(thread)
             is_tight = limit < _AMPLE_ADDRESS_SPACE
             size = capacity(region.area.end - region.area.start, is_tight=is_tight)
             if size + sum(len(binding.span) for binding in cache.bindings) > limit // _SHARE:
@@ -181,6 +193,10 @@ def is_gated(thread: Thread) -> bool:
     """Whether the thread is at a system call in code that decoders are known to have."""
     cache, ip = thread.process.cache, thread.regs.rip
     return bool(cache and cache.binding_for(ip)) and thread.process.space.read(ip, 2) == b"\x0f\x05"
+
+
+def _address_limit(thread: Thread) -> int:
+    return resource.prlimit(thread.pid, resource.RLIMIT_AS)[0] % 2**64
 
 
 def _evict(threads: set[Thread]) -> None:

@@ -6,9 +6,10 @@ import struct
 
 from ptcap.capture.software.tracing.syscalls import GATES
 from ptcap.capture.software.translator import _native as layout
-from ptcap.capture.software.translator.shared_memory import LogAreas, Shared
+from ptcap.capture.software.translator.log_areas import AREA_SIZE, LogAreas
+from ptcap.capture.software.translator.shared_memory import Shared
 
-FIRST_SIZE = layout.HOME_SIZE + 4 * layout.AREA_SIZE
+FIRST_SIZE = layout.HOME_SIZE + 4 * AREA_SIZE
 
 _UNIT_HEADER = struct.Struct("<5Q")
 

@@ -51,7 +51,7 @@ class Point(NamedTuple):
     ip: int = 0
     outcomes: int = 0  # of the path's conditional branches
     block: int = 0  # the address at which the block starts
-    entry: bytes = b""  # as far as the template holds it
+    entry: bytes = b""  # that is due next, as far as it is known
 
 
 def is_trapping(thread: Thread) -> bool:
@@ -110,6 +110,7 @@ def recover(thread: Thread, state: InCache) -> At:
         thread.step_at = regs.rip if at is At.GATED else None
     else:
         regs.rip = ip
+        thread.log.extend(point.entry)
         thread.log.reached(ip, point.outcomes)
         if at is At.STALE:
             cache.private.retire(point.block)

@@ -1,13 +1,10 @@
-"""Memory that both the tracer and one traced process have mapped, and the threads' areas in it."""
+"""Memory that both the tracer and one traced process have mapped."""
 
 from __future__ import annotations
 
 import errno
 import mmap
 import os
-import queue
-import struct
-from collections.abc import Callable
 
 from ptcap.capture.software.tracing.inject import Call
 from ptcap.capture.software.tracing.syscalls import (
@@ -18,17 +15,9 @@ from ptcap.capture.software.tracing.syscalls import (
     MREMAP,
     MUNMAP,
 )
-from ptcap.capture.software.translator._native import (
-    AREA_SIZE,
-    LOG_END,
-    LOG_START,
-    SLOT_INDEX,
-    SLOT_OLD_MASK,
-)
 
 EXECUTABLE, _WRITABLE = mmap.PROT_READ | mmap.PROT_EXEC, mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED = 0x10
-_SETUP = struct.Struct("<qQQQ24xQ")  # INDEX, TARGET, MASK_AT, CLOSED and IN_KERNEL
 
 
 def map_at(call: Call, where: range, prot: int, flags: int, descriptor: int) -> None:
@@ -87,58 +76,3 @@ class Shared:
 
     def close(self) -> None:
         self._file.close()
-
-
-class LogArea:
-    """One thread's slots and log."""
-
-    def __init__(self, address: int, memory: memoryview) -> None:
-        self.address = address
-        self.slots = memory[:LOG_START].cast("Q")
-        self._memory = memory
-
-    def prepare(self, *, gates_closed: bool) -> None:
-        """Empty the log, for a thread that is about to enter the cache."""
-        fields = (LOG_START - LOG_END, 0, self.address + SLOT_OLD_MASK, gates_closed, 0)
-        _SETUP.pack_into(self._memory, SLOT_INDEX, *fields)
-
-    def entries(self) -> memoryview:
-        return self._memory[LOG_START : (self.slots[SLOT_INDEX // 8] + LOG_END) % 2**64]
-
-
-class LogAreas:
-    """The pool of areas. A full one is lent to the encoder, and its thread takes another."""
-
-    def __init__(self, shared: Shared, start: int) -> None:
-        """They fill `shared` from the offset `start`."""
-        self._shared, self._start = shared, start
-        self._free: queue.SimpleQueue[LogArea] = queue.SimpleQueue()
-        self._total = self._held = 0
-        self._add_new()
-
-    @property
-    def scarce(self) -> bool:
-        """Whether too few are left for threads to run while the encoder works."""
-        return self._total - self._held < 3
-
-    def double(self, call: Call) -> None:
-        self._shared.grow(call, self._start + 2 * self._total * AREA_SIZE)
-        self._add_new()
-
-    def take(self) -> LogArea:
-        """This waits for the encoder if it has all the others."""
-        self._held += 1
-        return self._free.get()
-
-    def release(self, area: LogArea) -> Callable[[], None]:
-        """The area's thread is done with it. It is free once the result has been called."""
-        self._held -= 1
-        return lambda: self._free.put(area)
-
-    def _add_new(self) -> None:
-        start = self._start + self._total * AREA_SIZE
-        memory = memoryview(self._shared.view(start))
-        for offset in range(0, len(memory), AREA_SIZE):
-            address = self._shared.address + start + offset
-            self._free.put(LogArea(address, memory[offset : offset + AREA_SIZE]))
-            self._total += 1

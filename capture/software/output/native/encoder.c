@@ -95,9 +95,16 @@ static void disable(struct state *s, bool async)
     s->enabled = false;
 }
 
-HOT void add_outcomes(struct state *s, unsigned count, unsigned last)
+HOT void add_outcomes(struct state *s, unsigned count, unsigned outcomes)
 {
-    s->tnt = s->tnt << count | last;
+    s->tnt = s->tnt << count | outcomes;
+}
+
+HOT void add_rounds(struct state *s, uint32_t word)
+{
+    unsigned count = word >> 24 < MOST_OF_ROUNDS ? word >> 24 : MOST_OF_ROUNDS;
+
+    add_outcomes(s, count, word >> 8 & 0xffff);
 }
 
 HOT void push_return(struct encoder *e, struct state *s, uint64_t address)
@@ -127,7 +134,7 @@ HOT uint32_t pointer_of(const uint8_t *entry, unsigned kind)
 HOT unsigned take_branch(struct encoder *e, struct state *s, const uint8_t *entry, unsigned kind)
 {
     uint32_t word = get32(entry);
-    uint64_t after = s->ip + (word >> 8 & 0xffff);
+    uint64_t after = s->ip + length_of(word);
 
     if (kind == LOG_NEAR) {
         s->ip += (int32_t)word >> 8;
@@ -219,6 +226,9 @@ static void follow(struct encoder *e, struct job *job, const uint8_t *entry)
             *s->call = base_at(pointer_of(entry, kind));
         advance_time(e, get64(entry + 4));
         enable(e, job);
+    } else if (kind == LOG_ROUNDS) {
+        if (s->enabled)
+            add_rounds(s, word);
     } else if (kind == LOG_TIME) {
         if (s->enabled && e->timed && get64(entry + 4) > e->time) {
             e->time = get64(entry + 4);
@@ -231,7 +241,7 @@ static void follow(struct encoder *e, struct job *job, const uint8_t *entry)
             put_time(e);
         }
         s->running = false;
-        s->ip += word >> 8 & 0xffff;
+        s->ip += length_of(word);
     } else if (get64(entry + 4) > e->time) {
         /* Decoders must see time pass the code's MMAP2, as a page fault would show them. */
         e->time = get64(entry + 4);
@@ -312,8 +322,14 @@ HOT void follow_usual(struct encoder *e, struct job *job, bool has_values)
             log += size;
             continue;
         }
-        if (kind > LOG_RETURN)
-            break;
+        if (kind > LOG_RETURN) {
+            if (kind != LOG_ROUNDS)
+                break;
+            add_rounds(&s, word);
+            log += NEAR_SIZE;
+            put_tnt_batch(&s);
+            continue;
+        }
         if (has_values && is_call(kind))
             set_waiting(job->values.state, pointer_of(log, kind), false);
         add_outcomes(&s, word >> 1 & 7, word & 1);
@@ -386,7 +402,7 @@ ptrdiff_t encode_log(struct encoder *e, struct job *job)
         size_t left = job->log_end - job->log;
 
         memcpy(entry, job->log, left < sizeof entry ? left : sizeof entry);
-        if (kind_of(get32(entry)) > LOG_VALUES || left < entry_size(get32(entry)))
+        if (kind_of(get32(entry)) > LOG_ROUNDS || left < entry_size(get32(entry)))
             return -1;
         if (kind_of(get32(entry)) != LOG_VALUES && job->values.state)
             follow_frames(&job->values, entry);

@@ -10,10 +10,14 @@
  *     |      distance, if NEAR        |
  *
  * `taken` is the outcome of the last of the `branches`; the others are not taken. `length` is from
- * the path's start to the end of its last instruction, which has `size` bytes.
+ * the path's start to the end of its last instruction, which has `size` bytes. It is signed, since
+ * a path may go on through direct jumps.
  *
  * A NEAR entry is only that word. A NEAR_CALL adds the call's own displacement and the low half of
  * the stack pointer. The others add 64 bits, an address or a TSC, and the same half.
+ *
+ * A ROUNDS entry is only a word too. It stands for paths that each lead back to their start: its
+ * `length` holds their outcomes, the oldest highest, and its `size` is how many those are.
  *
  * A VALUES entry is no path. Its `length` is its own size, and its `size` the id of its recipe. It
  * adds that half, and 64 bits for each value. Those of a string are followed by 16 bits of length,
@@ -34,11 +38,13 @@
 #define LOG_BORN 10         /* the code that follows is known to decoders only from the TSC */
 #define LOG_TIME 11         /* the thread was here at the TSC */
 #define LOG_VALUES 12       /* arguments or a result, before the instruction that is next */
+#define LOG_ROUNDS 13       /* some rounds of a loop */
 
 #define NEAR_SIZE 4
 #define NEAR_CALL_SIZE 12
 #define LONG_SIZE 16
 #define MOST_BRANCHES 7
+#define MOST_OF_ROUNDS 16 /* outcomes in one entry */
 
 #define VALUES_HEAD 8
 #define LARGEST_VALUES 4352 /* 16 strings, and some to spare */
@@ -57,6 +63,21 @@ static inline uint32_t log_word(unsigned kind, unsigned branches, bool taken, ui
     return rest << 8 | kind << 4 | branches << 1 | taken;
 }
 
+/* For so many `rounds` of a path that has these `branches`. */
+static inline uint32_t rounds_word(unsigned branches, bool taken, unsigned rounds)
+{
+    uint32_t outcomes = 0;
+
+    for (unsigned i = 0; i < rounds; i++)
+        outcomes = outcomes << branches | taken;
+    return log_word(LOG_ROUNDS, 0, false, outcomes | (branches * rounds) << 16);
+}
+
+static inline int length_of(uint32_t word)
+{
+    return (int16_t)(word >> 8);
+}
+
 static inline unsigned kind_of(uint32_t word)
 {
     return word >> 4 & 15;
@@ -70,6 +91,7 @@ static inline bool is_call(unsigned kind)
 static inline unsigned entry_size(uint32_t word)
 {
     return kind_of(word) == LOG_NEAR        ? NEAR_SIZE
+           : kind_of(word) == LOG_ROUNDS    ? NEAR_SIZE
            : kind_of(word) == LOG_NEAR_CALL ? NEAR_CALL_SIZE
            : kind_of(word) == LOG_VALUES    ? word >> 8 & 0xffff
                                             : LONG_SIZE;

@@ -4,17 +4,11 @@ enum { RAX, RCX };
 
 #define FARTHEST (1 << 23) /* the distance of a NEAR entry has 24 bits */
 
-/* A conditional branch whose taken side is still to be written, after the block's end. */
-struct side_exit {
-    uint8_t *displacement;
-    uint64_t target;
-    unsigned branches;
-};
-
 /* The log's word for a path that ends in `last`. */
 static uint32_t word_of(const struct unit *unit, unsigned kind, const struct instruction *last)
 {
-    uint32_t length = last ? (last->next - unit->start) | (last->next - last->ip) << 16 : 0;
+    uint32_t length =
+        last ? (uint16_t)(last->next - unit->start) | (last->next - last->ip) << 16 : 0;
 
     return log_word(kind, unit->branches, unit->taken, length);
 }
@@ -84,7 +78,7 @@ static void system_call(struct unit *unit, const struct instruction *call)
     point(unit, HOLE(code, SYSTEM_CALL, ROUTINE), UNIT_SYSTEM_CALL);
 }
 
-static struct side_exit conditional_branch(struct unit *unit, const struct instruction *branch)
+static struct pending_branch conditional_branch(struct unit *unit, const struct instruction *branch)
 {
     const uint8_t *opcode = opcode_of(branch);
 
@@ -102,7 +96,7 @@ static struct side_exit conditional_branch(struct unit *unit, const struct instr
         unit->taken = false;
         APPEND(unit, 0xe9, 0, 0, 0, 0);
     }
-    return (struct side_exit){end_of(unit) - 4, branch->target, unit->branches};
+    return (struct pending_branch){branch, end_of(unit) - 4, unit->branches, 0, unit->header->used};
 }
 
 static void final_branch(struct unit *unit, const struct instruction *branch)
@@ -174,22 +168,15 @@ static void log_birth(struct unit *unit, uint64_t born)
     point(unit, HOLE(code, BORN, TRAP), UNIT_TRAP);
 }
 
-uint32_t translate_block(struct unit *unit, const struct block *block)
+void translate_straight(struct unit *unit, const struct block *block, const struct instruction *end,
+                        struct pending_branch *exits)
 {
-    const struct instruction *first = block->instructions, *end = first + block->count, *next;
-    struct side_exit exits[MOST_BRANCHES];
-    uint32_t offset = unit->header->used;
+    const struct instruction *first = block->instructions;
     bool copying = false; /* whether the last piece is a COPY that can be continued */
 
-    unit->start = first->ip;
-    unit->branches = unit->taken = 0;
-    if (unit->header->kind == PRIVATE)
-        log_birth(unit, block->born);
-    if (block->arguments)
-        log_arguments(unit, first->ip, block->arguments);
-    for (next = first; next < end && next->kind <= COUNTED; next++) {
+    for (const struct instruction *next = first; next < end; next++) {
         if (block->can_change && (next == first || next[-1].stores)) {
-            check(unit, next, end);
+            check(unit, next, first + block->count);
             copying = false;
         }
         if (!copying && !next->rip_relative)
@@ -199,26 +186,61 @@ uint32_t translate_block(struct unit *unit, const struct block *block)
             append(unit, next->bytes, next->next - next->ip);
         } else if (next->kind == PLAIN) {
             translate_rip_relative(unit, next);
-        } else {
-            struct side_exit exit = conditional_branch(unit, next);
+        } else if (next->kind != JUMP) {
+            struct pending_branch exit = conditional_branch(unit, next);
 
             exits[exit.branches - 1] = exit;
         }
     }
-    if (next == end) {
-        leave_for(unit, end[-1].next);
-    } else {
-        if (block->can_change && (next == first || next[-1].stores))
-            check(unit, next, end);
-        if (next->kind == NEAR_RETURN)
-            log_results(unit, next->ip, block->results);
-        final_branch(unit, next);
+}
+
+/* Appends the block's last instruction, which always branches. Returns the exits that it adds. */
+static unsigned end_block(struct unit *unit, const struct block *block, struct pending_branch *exit)
+{
+    const struct instruction *last = &block->instructions[block->count - 1];
+
+    if (closes_loop(unit, block, last)) {
+        begin(unit, T_START, last->ip);
+        APPEND(unit, 0xe9, 0, 0, 0, 0); /* jmp */
+        *exit = (struct pending_branch){last, end_of(unit) - 4, unit->branches, 0, 0};
+        return 1;
     }
-    unit->taken = true;
-    for (unsigned count = unit->branches, i = 0; i < count; i++) {
-        point(unit, exits[i].displacement, unit->header->used);
-        unit->branches = exits[i].branches;
-        leave_for(unit, exits[i].target);
+    if (block->can_change && (block->count == 1 || last[-1].stores))
+        check(unit, last, last + 1);
+    if (last->kind == NEAR_RETURN)
+        log_results(unit, last->ip, block->results);
+    final_branch(unit, last);
+    return 0;
+}
+
+uint32_t translate_block(struct unit *unit, const struct block *block)
+{
+    const struct instruction *last = &block->instructions[block->count - 1];
+    struct pending_branch exits[MOST_BRANCHES + 1];
+    uint32_t offset = unit->header->used;
+    bool goes_on = last->kind <= COUNTED;
+
+    unit->start = block->instructions->ip;
+    unit->branches = unit->taken = 0;
+    if (unit->header->kind == PRIVATE)
+        log_birth(unit, block->born);
+    if (block->arguments)
+        log_arguments(unit, unit->start, block->arguments);
+    translate_straight(unit, block, last + goes_on, exits);
+    unsigned count = unit->branches;
+
+    if (goes_on)
+        leave_for(unit, last->next);
+    else
+        count += end_block(unit, block, &exits[count]);
+    for (struct pending_branch *exit = exits; exit < exits + count; exit++) {
+        point(unit, exit->displacement, exit->taken_at = unit->header->used);
+        unit->branches = exit->branches;
+        unit->taken = exit->branch->kind != JUMP;
+        if (closes_loop(unit, block, exit->branch))
+            repeat_loop(unit, block, exits, exit, offset);
+        else
+            leave_for(unit, exit->branch->target);
     }
     return offset;
 }

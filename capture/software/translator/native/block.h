@@ -1,4 +1,7 @@
-/* A block is the code from an address to its first branch that is always taken. */
+/*
+ * A block is the code from an address to its first branch that is always taken. In a shared unit
+ * it goes on through direct jumps nearby, which then cost nothing.
+ */
 #pragma once
 #include "unit.h"
 
@@ -42,6 +45,25 @@ uint32_t translate_block(struct unit *unit, const struct block *block);
 /* Appends code that goes to the offset `stale` unless `bytes` are at `ip`. It uses rax and rcx. */
 void compare_code(struct unit *unit, uint64_t ip, const uint8_t *bytes, size_t length,
                   uint32_t stale);
+
+/* A branch whose taken side is still to be written, after the block's end. */
+struct pending_branch {
+    const struct instruction *branch;
+    uint8_t *displacement;
+    unsigned branches;
+    uint32_t taken_at, untaken_at; /* the offsets of its two sides, once they are written */
+};
+
+/* Appends instructions that do not end a block, and adds each conditional one to `exits`. */
+void translate_straight(struct unit *unit, const struct block *block, const struct instruction *end,
+                        struct pending_branch *exits);
+
+/* loops.c */
+bool closes_loop(const struct unit *unit, const struct block *block,
+                 const struct instruction *branch);
+/* Appends the taken side of `last`. `exits` are those before it, and `offset` is the block's. */
+void repeat_loop(struct unit *unit, const struct block *block, const struct pending_branch *exits,
+                 const struct pending_branch *last, uint32_t offset);
 
 /* hooks.c */
 void log_arguments(struct unit *unit, uint64_t ip, PyObject *recipe);

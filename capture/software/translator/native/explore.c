@@ -3,6 +3,7 @@
 #define GS 0x65
 #define SHORTEST_RIP_RELATIVE 6
 #define QUEUE 256
+#define LONGEST_BEFORE_JUMP 32 /* instructions, so that a block copies little of others */
 
 static struct {
     PyObject *code, *len, *ip, *position, *near_branch_target;
@@ -73,6 +74,29 @@ static PyObject *recipe_at(struct unit *unit, const struct source *source, uint6
     return recipe;
 }
 
+static bool contains(const struct source *source, uint64_t ip)
+{
+    return ip - source->address < (uint64_t)source->size;
+}
+
+static void seek(struct unit *unit, const struct source *source, uint64_t ip)
+{
+    set_number(unit, source->decoder, names.position, ip - source->address);
+    set_number(unit, source->decoder, names.ip, ip);
+}
+
+/* Whether the block goes on at the target of this jump. A private one is retired by its range. */
+static bool follows(struct unit *unit, const struct source *source, const struct block *block,
+                    const struct instruction *jump)
+{
+    if (jump->kind != JUMP || unit->header->kind == PRIVATE || block->count > LONGEST_BEFORE_JUMP)
+        return false;
+    for (unsigned i = 0; i < block->count; i++)
+        if (block->instructions[i].ip == jump->target)
+            return false;
+    return contains(source, jump->target) && !recipe_at(unit, source, jump->target);
+}
+
 static void read_block(struct unit *unit, const struct source *source, uint64_t ip,
                        struct block *block)
 {
@@ -82,8 +106,7 @@ static void read_block(struct unit *unit, const struct source *source, uint64_t 
     block->can_change = source->may_store != Py_None;
     block->arguments = recipe_at(unit, source, ip);
     block->results = source->results;
-    set_number(unit, source->decoder, names.position, ip - source->address);
-    set_number(unit, source->decoder, names.ip, ip);
+    seek(unit, source, ip);
     for (PyObject *decoded; !unit->failed && block->count < MOST_INSTRUCTIONS &&
                             (decoded = PyIter_Next(source->decoder));) {
         struct instruction next = {.ip = ip};
@@ -94,9 +117,9 @@ static void read_block(struct unit *unit, const struct source *source, uint64_t 
             return;
         block->instructions[block->count++] = next;
         ip = next.next;
-        if (next.kind > COUNTED)
-            return;
-        if (next.kind != PLAIN && (++branches == MOST_BRANCHES || block_at(unit, ip)))
+        if (follows(unit, source, block, &next))
+            seek(unit, source, ip = next.target);
+        else if (next.kind > COUNTED || (next.kind != PLAIN && ++branches == MOST_BRANCHES))
             return;
     }
 }
@@ -106,11 +129,6 @@ struct agenda {
     struct place likely[QUEUE], possible[QUEUE];
     unsigned likely_count, likely_done, possible_count, possible_done;
 };
-
-static bool contains(const struct source *source, uint64_t ip)
-{
-    return ip - source->address < (uint64_t)source->size;
-}
 
 static void expect(struct unit *unit, const struct source *source, struct agenda *agenda,
                    struct place place, PyObject *beyond)

@@ -8,7 +8,7 @@
  */
 #pragma once
 
-/* A thread's area, which GS points at. It starts with the slots of the program's registers. */
+/* A thread's area: its log, of any size, and then these slots, which GS points at. */
 #define SLOT_RAX 0
 #define SLOT_RCX 8
 #define SLOT_RDX 16
@@ -33,9 +33,8 @@
 #define SLOT_CURSOR 208 /* where its next byte goes, and comes from, during a system call */
 #define SLOT_SOURCE 216
 #define SLOT_READABLE 256 /* by its low byte, the number of a readable page plus SLOT_CALLED */
-#define LOG_START 2304
-#define AREA_SIZE 0x100000
-#define LOG_END (AREA_SIZE - 64) /* an entry or two may run past it */
+#define SLOTS_SIZE 2304
+#define LOG_END (-64) /* an entry or two may run past it */
 
 /* The home. Only the routines are executable, and they come first. */
 #define HOME_GATES 0x800 /* for each system call, one of the GATE_ values */

@@ -67,11 +67,15 @@ static PyObject *retire(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
-/* The start of the entry that a template is about to write, as far as the template holds it. */
+/* The entry that is due next, as far as the piece and its template hold it. */
 static PyObject *entry_of(const struct piece *piece, const uint8_t *code)
 {
     uint8_t entry[8];
 
+    if (piece->rounds) {
+        put32(entry, rounds_word(piece->of_a_round >> 1, piece->of_a_round & 1, piece->rounds));
+        return PyBytes_FromStringAndSize((const char *)entry, NEAR_SIZE);
+    }
     if (piece->template == T_DISPATCH)
         return PyBytes_FromStringAndSize((const char *)HOLE(code, DISPATCH, WORD), 4);
     if (piece->template != T_CALL_EXIT)
@@ -148,7 +152,7 @@ static bool add_layout(PyObject *module)
     } numbers[] = {
         NUMBER(SLOT_FLAGS), NUMBER(SLOT_TRAP), NUMBER(SLOT_OLD_MASK), NUMBER(SLOT_INDEX),
         NUMBER(SLOT_TARGET), NUMBER(SLOT_WORD), NUMBER(SLOT_NUMBER), NUMBER(SLOT_CALLED),
-        NUMBER(SLOT_IN_KERNEL), NUMBER(LOG_START), NUMBER(LOG_END), NUMBER(AREA_SIZE),
+        NUMBER(SLOT_IN_KERNEL), NUMBER(LOG_END), NUMBER(SLOTS_SIZE),
         NUMBER(HOME_GATES), NUMBER(HOME_DATA), NUMBER(HOME_PRIVATE), NUMBER(HOME_GUARD_COUNT),
         NUMBER(HOME_SCRATCH), NUMBER(HOME_GUARDS), NUMBER(HOME_DIRECTORY), NUMBER(HOME_TABLE),
         NUMBER(HOME_SIZE), NUMBER(MOST_GUARDS), NUMBER(MOST_BINDINGS), NUMBER(UNIT_NEGATED),

@@ -56,8 +56,8 @@
 
 /* With a base register, AMD's cores can forward the last entry's store with no delay. */
 .macro log_index
-    mov ecx, 0
-    mov rcx, gs:[rcx + SLOT_INDEX]
+    mov ecx, SLOT_INDEX
+    mov rcx, gs:[rcx]
 .endm
 
 /* The entry counts from here on. */
@@ -133,7 +133,28 @@
 1:  trap_from_unit EXIT_TRAP
     done EXIT
 
-/* The same for a call, once it has borrowed rcx and pushed its return address. */
+/* Logs the rounds that the copies of a loop have made. AFTER_ROUNDS is the next piece. */
+    public ROUNDS
+    mark AT_START, 0
+    mov gs:[SLOT_RCX], rcx
+    mark AT_START, 0, SLOT_RCX
+    log_index
+    mov dword ptr gs:[rcx + LOG_END], SOME
+    hole ROUNDS_WORD
+    log_commit NEAR_SIZE
+    done ROUNDS
+
+    public AFTER_ROUNDS
+    mark AT_START, 0, SLOT_RCX
+    jrcxz 1f
+    mov rcx, gs:[SLOT_RCX]
+    .byte 0xe9 /* jmp */
+    .long SOME
+    hole AFTER_ROUNDS_JUMP
+1:  trap_from_unit AFTER_ROUNDS_TRAP
+    done AFTER_ROUNDS
+
+/* Like EXIT, for a call, once it has borrowed rcx and pushed its return address. */
     public CALL_EXIT
     mark AT_CALLED, 0, SLOT_RCX
     log_index

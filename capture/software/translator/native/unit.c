@@ -93,8 +93,15 @@ uint8_t *append_template(struct unit *unit, enum template_name name)
 
 static void add_piece(struct unit *unit, enum template_name name, uint64_t ip)
 {
-    struct piece piece = {unit->header->used, name, log_word(0, unit->branches, unit->taken, 0),
-                          ip - unit->start, ip};
+    struct piece piece = {
+        .offset = unit->header->used,
+        .template = name,
+        .outcomes = log_word(0, unit->branches, unit->taken, 0),
+        .of_a_round = unit->of_a_round,
+        .rounds = unit->rounds,
+        .into_block = ip - unit->start,
+        .ip = ip,
+    };
     Py_ssize_t before = PyByteArray_GET_SIZE(unit->pieces);
 
     if (unit->failed || PyByteArray_Resize(unit->pieces, before + sizeof piece))

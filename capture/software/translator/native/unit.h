@@ -40,8 +40,10 @@ struct entry {
 struct piece {
     uint32_t offset;
     uint8_t template;
-    uint8_t outcomes;    /* since the block's start, as in the log's word */
-    uint16_t into_block; /* ip, less the block's first address */
+    uint8_t outcomes : 4;     /* since the block's start, as in the log's word */
+    uint8_t of_a_round : 4;   /* the same, for each of the rounds */
+    uint16_t rounds : 3;      /* of a loop, that come before those outcomes and are not logged */
+    uint16_t into_block : 13; /* in a private unit: ip, less the block's first address */
     uint64_t ip;
 };
 
@@ -56,6 +58,7 @@ struct unit {
     uint64_t start;    /* of the block being made, */
     unsigned branches; /* and its path so far */
     bool taken;
+    unsigned rounds, of_a_round; /* as in a piece */
 };
 
 static inline void put32(uint8_t *at, uint32_t value)

@@ -25,7 +25,7 @@ FUNCTIONS, BLOCKS = 5, 6
 
 
 def program(seed, *, rounds=3, writable=False):
-    """Assembly source. Branches go forwards and calls downwards, so it always ends."""
+    """Assembly source. Loops are counted and calls go downwards, so it always ends."""
     choose = random.Random(seed)
     lines = ['.section .code, "awx"' if writable else ".text", ".globl _start", "_start:"]
     lines += [f"movabs ${choose.getrandbits(64)}, %{register}" for register in REGISTERS]
@@ -69,8 +69,19 @@ def _transfer(choose, function, label):
         f"lea {label}(%rip), %r9; push %r9; ret",
         "mov %rax, %r14; mov $24, %eax; syscall; mov %r14, %r11",  # sched_yield
     ]
+    body = f"{_computation(choose)}; j{choose.choice(CONDITIONS)} 9f" * choose.randrange(2)
+    body += f"; {_computation(choose)}"
+    loops = [
+        f"8: {body}; dec %r15d; jnz 8b",
+        f"8: dec %r15d; jz 9f; {body}; jmp 8b",
+        f"jmp 7f; 8: {body}; 7: dec %r15d; jnz 8b",
+        f"8: dec %r15d; jz 9f; loop 6f; 6: jp 8b; {body}; jmp 8b",
+    ]
+    jumps += [f"mov ${choose.randrange(1, 12)}, %r15d; {loop}; 9:" for loop in loops]
     if function + 1 < FUNCTIONS:
         callee = f"f{choose.randrange(function + 1, FUNCTIONS)}"
         jumps += [f"call {callee}"] * 3
         jumps += [f"movq ${callee}, slot(%rip); call *slot(%rip)"] * 2
-    return choose.choice(jumps)
+    transfer = choose.choice(jumps)
+    behind = f"lea 4f(%rip), %r9; jmp *%r9; 3: {transfer}; jmp 5f; 4: jmp 3b; 5:"
+    return choose.choice([transfer, transfer, behind])

@@ -110,17 +110,23 @@ def test_a_full_private_unit_is_cleared(monkeypatch):
     assert len(flows(record_as_native(argv))) == 2
 
 
-def test_a_log_that_fills_many_times_loses_nothing(tmp_path):
-    once, twice, often = (
-        len(flows(record_as_native([loop(tmp_path, rounds)]))[0]) for rounds in (1, 2, 400_000)
+@pytest.mark.parametrize(("body", "rounds"), [("call 2f", 400_000), ("nop", 1_500_002)])
+def test_a_log_that_fills_many_times_loses_nothing(tmp_path, monkeypatch, body, rounds):
+    patch_supervisor(
+        monkeypatch,
+        "from ptcap.capture.software.translator import log_areas; "
+        "log_areas._BUSY, log_areas._LARGE_SIZE = 2, 2 << 20",
     )
-    assert often == once + (twice - once) * 399_999
+    once, twice, often = (
+        len(flows(record_as_native([loop(tmp_path, body, count)]))[0]) for count in (1, 2, rounds)
+    )
+    assert often == once + (twice - once) * (rounds - 1)
 
 
-def loop(folder, rounds):
+def loop(folder, body, rounds):
     source = folder / f"loop{rounds}.S"
     source.write_text(
-        f".globl _start; _start: mov ${rounds}, %ebx; 1: call 2f; dec %ebx; jnz 1b;"
+        f".globl _start; _start: mov ${rounds}, %ebx; 1: {body}; dec %ebx; jnz 1b;"
         "xor %edi, %edi; mov $231, %eax; syscall; 2: ret\n"
     )
     return build(source)
