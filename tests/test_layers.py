@@ -16,7 +16,7 @@ LAYERS = [
     ["__main__"],
     ["cli", "pytest_plugin"],
     ["", "recorder", "region", "fork_server"],
-    ["capture", "export", "debugger"],
+    ["capture", "export", "intake", "debugger"],
     ["answers"],
     ["decode"],
     ["reader"],
@@ -105,7 +105,7 @@ def test_a_session_is_asked_and_not_looked_into():
     found = [
         f"{name}: {match[0]}"
         for name, tree in modules().items()
-        if room_of(name, "ptcap") in ("answers", "cli", "debugger", "decode", "export")
+        if room_of(name, "ptcap") in ("answers", "cli", "debugger", "decode", "export", "intake")
         for match in re.finditer(habits, ast.unparse(tree))
     ]
     assert not found

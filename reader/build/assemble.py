@@ -33,11 +33,13 @@ def assemble(
     ended: int | None,
     origin: Origin | None = None,
     others: Iterable[Path] = (),
+    source: str | None = None,
 ) -> None:
     """Save the images and write the JSON files.
 
     `ended` is a time since 1970 that is not before the last record, if one is known. `others` are
-    further files in the session, for `verify` to check.
+    further files in the session, for `verify` to check. `source` is the kind of input, where
+    that was no perf.data.
     """
     if origin:
         _add_extra_mappings(recording, origin.extra_mappings)
@@ -58,7 +60,7 @@ def assemble(
         problems += untimed_code(recording.config, recording.clock, mappings, recording.task_events)
     has_kernel = any(m.image for m in mappings if m.pid == KERNEL_PID)
     reported = any(problem.kind == "missing-kernel" for problem in problems)
-    if recording.config.kernel and not (has_kernel or reported):
+    if recording.config.kernel and not (has_kernel or reported or source):
         message = "the kernel was traced, but its code was not saved"
         problems.append(Problem("missing-kernel", message, remedy="use `perf record --kcore`"))
 
@@ -90,6 +92,7 @@ def assemble(
         ],
         "files": [{"file": name, **checksum._asdict()} for name, checksum in files.items()],
     }
+    manifest |= {"source": source} if source else {}
     layout.write_manifest(directory / layout.MANIFEST, manifest)
 
 

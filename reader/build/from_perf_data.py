@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ptcap.errors import OutputError, UsageError
@@ -14,6 +15,7 @@ from ptcap.reader.build.images import Images
 from ptcap.reader.build.origin import Origin
 from ptcap.reader.build.split_recording import Progress, SplitRecording
 from ptcap.reader.files import StrPath
+from ptcap.reader.perfdata.byte_source import ByteSource
 from ptcap.reader.perfdata.file import Input, PerfData
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
@@ -37,37 +39,38 @@ def extract(
     their own paths, in `archive` (by default the `perf archive` tarball beside the file) and in
     perf's build-id cache. `progress` is called with the bytes read and, if known, their total.
     """
+    check_places(sysroot, archive)
+    staging = staging_for(source, output, force)
+    return filled(staging, lambda path: fill(path, source, sysroot, archive, progress))
+
+
+def staging_for(source: Input, output: StrPath | None, force: bool) -> Staging:
     holders = Path(source).resolve().parents if isinstance(source, str | os.PathLike) else ()
     if force and output is not None and Path(output).resolve() in holders:
         raise OutputError(
             f"replacing {os.fspath(output)} would delete the input, which is inside it",
             remedy="choose another name with --output",
         )
-    staging = Staging(None if output is None else Path(output), force)
-    return extract_into(staging, source, sysroot, archive, progress)
+    return Staging(None if output is None else Path(output), force)
 
 
-def extract_into(
-    staging: Staging,
-    source: Input,
-    sysroot: StrPath | None,
-    archive: StrPath | None,
-    progress: Progress | None,
-) -> Session:
+def check_places(sysroot: StrPath | None, archive: StrPath | None) -> None:
+    """At the start, since a stream cannot be read again."""
+    if sysroot is not None and not os.path.isdir(sysroot):
+        raise UsageError(
+            f"the sysroot {os.fspath(sysroot)} is not a directory",
+            remedy="name a copy of the recording machine's root directory",
+        )
+    if archive is not None:
+        from ptcap.reader.build.perf_archive import check_archive
+
+        check_archive(Path(archive))
+
+
+def filled(staging: Staging, make_session_in: Callable[[Path], None]) -> Session:
     """Fill `staging` and commit it, or discard it."""
     try:
-        if sysroot is not None and not os.path.isdir(sysroot):
-            raise UsageError(
-                f"the sysroot {os.fspath(sysroot)} is not a directory",
-                remedy="name a copy of the recording machine's root directory",
-            )
-        if archive is not None:
-            from ptcap.reader.build.perf_archive import check_archive
-
-            check_archive(Path(archive))  # now, since a stream cannot be read again
-        source, note = _unfinished(source)
-        with PerfData(source) as data:
-            _fill(staging.path, data, sysroot, archive, progress, note)
+        make_session_in(staging.path)
     except BaseException as error:
         staging.discard()
         if isinstance(error, OSError):
@@ -80,7 +83,19 @@ def extract_into(
     return load(path) if staging.output else load_temporary(path)
 
 
-def _unfinished(source: Input) -> tuple[Input, Note | None]:
+def fill(
+    directory: Path,
+    source: Input | ByteSource,
+    sysroot: StrPath | None,
+    archive: StrPath | None,
+    progress: Progress | None,
+) -> None:
+    source, note = _unfinished(source)
+    with PerfData(source) as data:
+        _fill(directory, data, sysroot, archive, progress, note)
+
+
+def _unfinished(source: Input | ByteSource) -> tuple[Input | ByteSource, Note | None]:
     """The perf.data and the note, where `source` is a recording of ours that was cut off."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)

@@ -40,6 +40,7 @@ class Search(NamedTuple):
     """The places to look in."""
 
     ours: bool = False  # ptcap made the recording, here and just now
+    given: bool = False  # each mapping names its file already, or has none
     same_host: bool = False
     same_kernel: bool = False  # on the same host
     root: Path | None = None

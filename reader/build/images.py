@@ -23,7 +23,15 @@ from ptcap.elf.file import (
 from ptcap.elf.jit_logs import is_jitdump
 from ptcap.elf.symbol_file import symbols_only
 from ptcap.reader.build.image_search import DELETED, Rejected, Search, Wanted, own_vdso, within
-from ptcap.reader.files import DISK_FULL, Checksum, NewFile, blocks_of, checksum_of, open_regular
+from ptcap.reader.files import (
+    DISK_FULL,
+    Checksum,
+    NewFile,
+    blocks_of,
+    checksum_of,
+    copy_regular,
+    open_regular,
+)
 from ptcap.reader.model import KERNEL_PID, Mapping, is_generated
 from ptcap.reader.problems import FREE_SPACE, Problem
 from ptcap.reader.session import layout
@@ -127,6 +135,8 @@ class Images:
     def attach(self, mapping: Mapping, inode: bytes | None, mapped_by: int | None) -> Mapping:
         """`mapping` with its image, whose path is relative to the session."""
         name = mapping.filename
+        if self._search.given:
+            return self._given(mapping, mapping.image) if mapping.image else mapping
         if not mapping.executable:
             return mapping
         if mapping.pid == KERNEL_PID:
@@ -157,6 +167,19 @@ class Images:
         offset = 0 if name == VDSO else mapping.pgoff
         build_id = image.build_id or mapping.build_id
         return mapping._replace(build_id=build_id, image=image.path, image_offset=offset)
+
+    def _given(self, mapping: Mapping, source: Path) -> Mapping:
+        if (key := str(source)) not in self._by_file:
+            name = self._new_name(mapping.filename)
+            copy_regular(source, self._directory / name)
+            self.checksums[name] = checksum_of(self._directory / name)
+            self._by_file[key] = _Image(Path(name))
+            if not mapping.filename.startswith("//"):  # memory, which may begin like an ELF file
+                with open_regular(self._directory / name) as file:
+                    self._by_file[key] = _Image(Path(name), build_id_of(file.fileno()))
+                    self._keep_symbols(file, _identity(file), mapping.filename, name)
+        image = self._by_file[key]
+        return mapping._replace(build_id=mapping.build_id or image.build_id, image=image.path)
 
     def _keep_perf_map(self, mapping: Mapping, mapped_by: int | None, generated: bool) -> None:
         """Save the names that a compiler gave its code, unless an earlier process left them."""

@@ -7,9 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ptcap.reader.files import Bytes, NewFile
+from ptcap.reader.perfdata import writer
 from ptcap.reader.perfdata.attrs import ATTR_SIZE_VER0, Attr
 from ptcap.reader.perfdata.features import Feature
 from ptcap.reader.perfdata.file import FILE_HEADER, MAGIC, SECTION
+from ptcap.reader.perfdata.framing import RecordType
+from ptcap.reader.perfdata.records import MISC_SWITCH_OUT, TASK_ID
+from ptcap.reader.session.tasks import ContextSwitch
 
 BUFFER = 64 << 10
 # These describe the container that the records came in.
@@ -66,3 +70,14 @@ class SidebandWriter:
         bits = sum(1 << bit for bit in kept).to_bytes(32, "little")
         self.file.fill_in(FILE_HEADER.pack(MAGIC, FILE_HEADER.size, *table, *data, bits))
         self.file.close()
+
+
+def switch_record(switch: ContextSwitch, cpu: int) -> bytes:
+    who = writer.SampleId(switch.pid, switch.tid, switch.time, cpu)
+    if switch.kind == "start":
+        return writer.itrace_start(who)
+    misc = MISC_SWITCH_OUT if switch.kind == "out" else 0
+    if switch.other_pid is None:
+        return writer.record(RecordType.SWITCH, who.pack(), misc)
+    other = TASK_ID.pack(switch.other_pid, switch.other_tid)
+    return writer.record(RecordType.SWITCH_CPU_WIDE, other + who.pack(), misc)

@@ -143,6 +143,10 @@ class SplitRecording:
             if progress:
                 progress(*data._progress())
 
+    def stream(self, owner: Owner, index: int) -> StreamWriter:
+        """For trace that the file does not hold."""
+        return self._streams.writer(owner, index)
+
     def adopt_lean_streams(self, folder: Path) -> None:
         """A lean recording that was cut off has its trace in that folder, and not in perf.data."""
         for path in () if self._streams.ledgers else sorted(folder.glob("trace/tid*.pt")):

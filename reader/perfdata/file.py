@@ -55,7 +55,6 @@ _NOT_PERF_DATA = {
     b"ELIFFREP": "a perf.data in the format that perf left in 2012, before Intel PT",
     b"\x7fELF": "an ELF file, not a perf.data",
     b"PK\3\4": "a zip archive, not a perf.data",
-    b"\x02\x82" * 4: "raw Intel PT, not a perf.data",
     b"version https://git-lfs": "a Git LFS pointer, not the perf.data that it stands for",
 }
 _PIPE_TYPES = (RecordType.ATTR, RecordType.FEATURE)
@@ -238,9 +237,10 @@ class PerfData:
         elif MAGIC.startswith(start):
             what = f"only {len(start)} bytes long" if start else "empty"
             remedy = "perf wrote nothing more: see what it printed, and record again"
-        elif bytes(self._source.read(257, 5)) == b"ustar":
-            what, remedy = "a tar archive, not a perf.data", "unpack it, and name the perf.data"
-        what = next((name for key, name in _NOT_PERF_DATA.items() if start.startswith(key)), what)
+        elif start.startswith(b"\x02\x82" * 4):
+            what, remedy = "raw Intel PT, not a perf.data", "read it with `ptcap.extract`"
+        elif other := other_format(self._source):
+            what, remedy = other, "unpack it, and name the trace" if "archive" in other else remedy
         return FormatError(f"{self.name} is {what}", remedy=remedy, offset=0)
 
     def _count_header(self, what: str, offset: int, size: int) -> None:
@@ -332,7 +332,7 @@ def _data_in(directory: Path) -> Path:
     if (directory / "session.json").exists():
         raise FormatError(f"{directory} is a session already", remedy="see `ptcap info`")
     raise FormatError(
-        f"{directory} is a directory with no `data` file", remedy="name the perf.data itself"
+        f"{directory} is a directory with no `data` file", remedy="name the trace itself"
     )
 
 
@@ -340,3 +340,11 @@ def _bad_header(offset: int, claim: str) -> FormatError:
     return FormatError(
         f"at byte {offset:,} the header gives {claim}", remedy=DAMAGED, offset=offset
     )
+
+
+def other_format(source: ByteSource) -> str | None:
+    """What an input is, if it is well known and holds no trace that can be read."""
+    start = bytes(source.read(0, 262))
+    if start[257:] == b"ustar":
+        return "a tar archive, not a perf.data"
+    return next((name for key, name in _NOT_PERF_DATA.items() if start.startswith(key)), None)

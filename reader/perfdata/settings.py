@@ -13,6 +13,7 @@ from ptcap.reader.perfdata.records import TimeConv, text
 # The intel_pt event's config has the layout of IA32_RTIT_CTL.
 PASS_THROUGH, CYC, MTC, TSC, NORETCOMP, PTW, BRANCH = (1 << n for n in (0, 1, 9, 10, 11, 12, 13))
 MTC_PERIOD_SHIFT = 14
+ANY_PMU_TYPE = 8  # where no kernel gave one
 
 
 class PtInfo(NamedTuple):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ptcap.errors import OutputError
 from ptcap.reader.files import NewFile, blocks_of, open_regular
+from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 from ptcap.reader.session.staging import hand_to_sudo_user, hidden_beside
 
@@ -16,6 +17,13 @@ def note_exit(directory: Path, returncode: int | None, timed_out: bool) -> None:
     """Record how a target ended that outlived its recording."""
     manifest = layout.read_manifest(directory)
     manifest["target"] |= {"returncode": returncode, "timed_out": timed_out}
+    _replace_manifest(directory, manifest)
+
+
+def add_problems(directory: Path, problems: Sequence[Problem]) -> None:
+    """Add some that only decoding shows. None of them is a loss."""
+    manifest = layout.read_manifest(directory)
+    manifest["problems"] += [problem.to_json() for problem in problems]
     _replace_manifest(directory, manifest)
 
 

@@ -52,6 +52,7 @@ class _Summary(NamedTuple):
     backend: str | None
     backend_reason: str | None
     engine: str | None
+    source: str | None
     complete: bool
     mapping_count: int
     image_count: int
@@ -136,6 +137,8 @@ class Session:
         self.backend_reason = summary.backend_reason
         """Why the software backend was used."""
         self.engine = summary.engine
+        self.source = summary.source
+        """`bare`, `lldb` or `export`, if it was extracted from one, and not from a perf.data."""
         self.mapping_count, self.image_count = summary.mapping_count, summary.image_count
         self.complete = summary.complete
         """False when trace or side-band data was lost. `problems` has the causes."""

@@ -10,7 +10,7 @@ import stat
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 from ptcap.errors import MORE_MEMORY, SessionError
 
@@ -30,6 +30,8 @@ VALUES = ".values"  # and of a thread's arguments and results
 PACKED_VALUES = ".packed-values"
 BESIDE = (POINTERS, VALUES, PACKED_VALUES)
 WATCHED = "values.json"
+EXPORTED = "ptcap.json"  # in an export that `extract` takes back
+EXPORT_MARKER = ".ptcap-export"  # in each directory that an export made
 KCORE = "images/kcore"
 KALLSYMS = "images/kallsyms"
 KERNEL_FILES = (KCORE, KALLSYMS, "images/modules")
@@ -41,9 +43,24 @@ RESTORE = "copy the session again, or record again"
 Row = TypeVar("Row", bound=tuple[Any, ...])
 # Every other number is a u64.
 _LIMITS = dict.fromkeys(("prot", "flags", "pmu_type"), range(1 << 32)) | dict.fromkeys(
-    ("pid", "tid", "ppid", "ptid", "cpu", "returncode", "code"), range(-(1 << 31), 1 << 31)
+    ("pid", "tid", "ppid", "ptid", "other_pid", "other_tid", "cpu", "returncode", "code"),
+    range(-(1 << 31), 1 << 31),
 )
 _NOT_BYTES = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # surrogates that os.fsdecode never gives
+
+
+class ExportedPiece(NamedTuple):
+    """Where an export has a stretch of one of the streams."""
+
+    stream: int
+    cpu: int | None
+    tid: int | None
+    pid: int | None
+    file: str
+    offset: int
+    size: int
+    kind: str
+    reference: int
 
 
 def debug_prefix(image: str) -> str:
@@ -104,7 +121,7 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     if os.path.isfile(directory) or os.path.isfile(directory / "data"):
         raise SessionError(
             f"{directory} is not a session directory",
-            remedy="if it is a perf.data, make a session of it with `ptcap extract`",
+            remedy="if it is a perf.data or a trace, make a session of it with `ptcap extract`",
         )
     if not os.path.lexists(path):
         fault = f"has no {MANIFEST}" if os.path.lexists(directory) else "does not exist"

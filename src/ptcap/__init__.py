@@ -28,7 +28,8 @@ _NAMES = {
     "capture.host": "Capabilities capabilities",
     "capture.caller.request": "LiveRecording",
     "fork_server.server": "ForkServer Outcome",
-    "reader": "Mapping Problem Segment Session Stream extract load",
+    "reader": "Mapping Problem Segment Session Stream load",
+    "intake": "extract",
     "recorder": "Recorder attach run",
     "region": "Tracer trace",
 }
@@ -69,7 +70,8 @@ if TYPE_CHECKING:
     from ptcap.capture.caller.request import LiveRecording
     from ptcap.capture.host import Capabilities, capabilities
     from ptcap.fork_server.server import ForkServer, Outcome
-    from ptcap.reader import Mapping, Problem, Segment, Session, Stream, extract, load
+    from ptcap.intake import extract
+    from ptcap.reader import Mapping, Problem, Segment, Session, Stream, load
     from ptcap.recorder import Recorder, attach, run
     from ptcap.region import Tracer, trace
 else:

@@ -11,11 +11,13 @@ MORE_MEMORY = "raise the limit on memory: `ulimit -v`, or the container's"
 
 # The flags that are also keywords: those that take no value, and then the others.
 _SWITCHES = (
-    "force|kernel|per-thread|wait-all|lean|no-cache|inline|python|repeatable|core|watch-crashes"
+    "force|kernel|per-thread|wait-all|lean|no-cache|inline|python|repeatable|core|watch-crashes|"
+    "one-clock"
 )
 _SETTINGS = (
     "output|backend|engine|cpu|preset|pt|buffer-size|max-size|duration|last|trigger|filter|sample|"
-    "perf|sysroot|archive|start|end|min-duration|binary|fork-at|persistent|values|jobs|tail|tid"
+    "perf|sysroot|archive|start|end|min-duration|binary|fork-at|persistent|values|jobs|tail|tid|"
+    "image|cpu-model|min-share"
 )
 _VALUE = (
     r"auto|all|perf|direct|software|step|translate|default|timing|coverage|"

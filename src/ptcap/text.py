@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 
 def printable(text: str) -> str:
     """`text` with control characters and undecodable bytes spelled as escapes."""
@@ -19,3 +21,16 @@ def _escape(character: str) -> str:
 def plural(count: int, noun: str) -> str:
     """`1 mapping`, `2,048 mappings`."""
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def address_ranges(addresses: Iterable[int], listed: int = 6, apart: int = 1 << 20) -> str:
+    """`0x401000-0x4012f0, 0x7f0000001040`. Of many ranges, those with the most addresses."""
+    runs: list[list[int]] = []
+    for address in sorted(set(addresses)):
+        if not runs or address - runs[-1][-1] >= apart:
+            runs.append([])
+        runs[-1].append(address)
+    chosen = sorted(sorted(runs, key=len, reverse=True)[:listed])
+    text = ", ".join(f"{run[0]:#x}" + f"-{run[-1]:#x}" * (len(run) > 1) for run in chosen)
+    more = f" and {plural(len(runs) - listed, 'other range')}" if len(runs) > listed else ""
+    return text + more if runs else "no address that it names"

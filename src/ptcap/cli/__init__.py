@@ -24,7 +24,7 @@ _GROUPS = {
     "Get a trace": {
         "run": "Record a command into a session",
         "attach": "Record a running process, and leave it running",
-        "extract": "Make a session from any perf.data",
+        "extract": "Make a session from a perf.data, bare PT or an lldb bundle",
         "doctor": "What this machine can record, why not, and the fix",
     },
     "See where the work went": {

@@ -10,7 +10,7 @@ import click
 
 from ptcap.cli import _show
 from ptcap.elf.short_names import shorten
-from ptcap.text import plural
+from ptcap.text import address_ranges, plural
 
 if TYPE_CHECKING:
     from ptcap.decode import Function, Gap, Gaps
@@ -20,6 +20,7 @@ LISTED_GAPS = 3  # of each kind
 
 _MISLEADING = (
     "doubtful-image",
+    "misplaced-image",
     "untimed-code",
     "mixed-threads",
 )  # nothing is lost, but answers may be wrong
@@ -62,6 +63,8 @@ def missing_lines(session: Session, gaps: Gaps) -> list[str]:
             names = ", ".join(name for name, _ in files.most_common(LISTED_GAPS))
             more = ", and others" if len(files) > LISTED_GAPS else ""
             lines.append(f"{kind}: {plural(count, 'gap')}, in {names}{more}")
+            if unmapped := [gap.address for gap in found if gap.address and not gap.filename]:
+                lines.append(f"{kind}: no image is at {address_ranges(unmapped)}")
         else:
             lines += [f"{kind}: {gap}" for gap in found[:LISTED_GAPS]]
             lines += [f"{kind}: and {count - LISTED_GAPS:,} more"] * (count > LISTED_GAPS)

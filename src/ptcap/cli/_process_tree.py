@@ -20,7 +20,8 @@ LONGEST, LONGEST_WORD = 100, 40  # characters of a command, and of a word in one
 def lines(session: Session, *, everything: bool) -> list[str]:
     """Nothing where the target's own line says it all."""
     processes = session.processes
-    if not processes or (session.target and [len(p.commands) for p in processes] == [1]):
+    is_plain = [len(process.commands) for process in processes] == [1]
+    if not processes or (is_plain and (session.target or not processes[0].name)):
         return []
     listed = processes if everything else _chosen(processes)
     pids = max(len(str(process.pid)) for process in listed)

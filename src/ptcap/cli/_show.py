@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 LISTED_STREAMS = 8
 LISTED_PROBLEMS = 5  # of each kind
 SOFTWARE_TIMES = "times in a software trace include the overhead of tracing"
+_SOURCES = {
+    None: "a perf.data",
+    "bare": "a bare stream",
+    "lldb": "an lldb bundle",
+    "export": "an export",
+}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 session_argument = click.argument("path", metavar="SESSION", type=click.Path(path_type=Path))
@@ -67,7 +73,7 @@ def backend_text(session: Session) -> str:
     from ptcap.capture.options import BACKENDS
 
     if session.backend is None:
-        return "none: extracted from a perf.data" + (
+        return f"none: extracted from {_SOURCES.get(session.source, 'another format')}" + (
             "" if session.is_hardware else " that holds a software trace, not Intel PT hardware"
         )
     if session.backend not in BACKENDS:

@@ -278,6 +278,9 @@ class Packets:
 def count_packets(data: Buffer, errata: int, /) -> tuple[bytes, int]:
     """The packets and the bytes of each kind, as pairs of words, and the last TSC."""
 
+def addresses_in(data: Buffer, /) -> tuple[bytes, bytes]:
+    """As words, each once: those of TIP and TIP.PGE packets, and those of FUP packets."""
+
 def find_cut(data: Buffer, errata: int, has_branches: bool, /) -> tuple[int, int] | None:
     """The start and the end of the first PSB+ in the midst of running code."""
 

@@ -100,15 +100,32 @@ def packet_counts(
     progress: Callable[[int, int], None] | None = None,
 ) -> dict[str, PacketCount]:
     """How many packets there are of each kind that occurs, the most bytes first."""
-    words = [0] * 2 * len(_KINDS)
     extents = list(_extents(session, streams, _COUNTED_AT_ONCE))
-    done, total = 0, sum(extent.size for _, extent in extents)
-    for stream, extent in extents:
-        counts, _ = native.count_packets(extent.read(stream), errata(session))
+
+    def traces() -> Iterator[bytes | memoryview]:
+        done, total = 0, sum(extent.size for _, extent in extents)
+        for stream, extent in extents:
+            yield extent.read(stream)
+            done += extent.size
+            if progress:
+                progress(done, total)
+
+    return counts_in(traces(), errata(session))
+
+
+def packets_in(trace: bytes | memoryview, name: str, known_errata: int = 0) -> Iterator[Packet]:
+    """Those of a bare stream."""
+    for at, size, kind, payload, detail in native.Packets(trace, known_errata):
+        yield Packet(name, at, size, _KINDS[kind], payload, detail)
+
+
+def counts_in(
+    traces: Iterable[bytes | memoryview], known_errata: int = 0
+) -> dict[str, PacketCount]:
+    words = [0] * 2 * len(_KINDS)
+    for trace in traces:
+        counts, _ = native.count_packets(trace, known_errata)
         words = [a + b for a, b in zip(words, memoryview(counts).cast("Q"), strict=True)]
-        done += extent.size
-        if progress:
-            progress(done, total)
     found = zip(_KINDS, map(PacketCount, words[::2], words[1::2]), strict=True)
     return {
         kind: count for kind, count in sorted(found, key=lambda k: -k[1].bytes) if count.packets

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ptcap.errors import OutputError
+from ptcap.reader.session.layout import EXPORT_MARKER
 from ptcap.reader.session.staging import (
     absent_parents,
     hand_to_sudo_user,
@@ -16,8 +17,6 @@ from ptcap.reader.session.staging import (
     remove_empty,
     replace,
 )
-
-MARKER = ".ptcap-export"  # in each directory that an export made, so that --force may replace it
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def staged(output: Path, *, directory: bool, force: bool) -> Iterator[Path]:
         real.parent.mkdir(parents=True, exist_ok=True)
         if directory:
             path.mkdir()
-        (path / MARKER if directory else path).touch()
+        (path / EXPORT_MARKER if directory else path).touch()
         yield path
         hand_to_sudo_user(path, *parents)
         _check_replaceable(output, force)
@@ -49,7 +48,7 @@ def staged(output: Path, *, directory: bool, force: bool) -> Iterator[Path]:
 def _check_replaceable(output: Path, force: bool) -> None:
     if not os.path.lexists(output):
         return
-    if not (os.path.isfile(output) or os.path.isfile(output / MARKER)):
+    if not (os.path.isfile(output) or os.path.isfile(output / EXPORT_MARKER)):
         raise OutputError(
             f"{output} exists, and is neither a file nor a directory that an export made",
             remedy="choose a new name with --output"

@@ -35,7 +35,6 @@ def tarball():
         (b"2ELIFREP" + bytes(100), "big-endian"),
         (b"PERFFILE" + bytes(100), "before Intel PT"),
         (b"\x7fELF" + bytes(100), "an ELF file"),
-        (psb_block(1), "raw Intel PT"),
         (gzip.compress(Builder().file())[:12], "compressed, and cut"),
         (tarball(), "a tar archive"),
         (gzip.compress(b"some text"), "starts with b'some tex'"),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,9 +16,12 @@ import click
 from ptcap import decode
 from ptcap.cli import _decoding, _show
 from ptcap.cli._progress import progress
-from ptcap.errors import SessionError
+from ptcap.decode.cpu_quirks import errata_of
+from ptcap.decode.packet_scan import counts_in, packets_in
+from ptcap.errors import SessionError, UsageError
 from ptcap.reader.session import layout
 from ptcap.reader.session.directory import Session, Stream, load
+from ptcap.text import printable
 
 if TYPE_CHECKING:
     from ptcap.decode import Packet
@@ -25,12 +30,13 @@ _DECIMAL = {"count", "cycles", "ratio", "ipbytes", "vector", "type", "id"}
 
 
 @click.command("packets")
-@_show.session_argument
+@click.argument("path", metavar="SESSION|FILE", type=click.Path(path_type=Path, allow_dash=True))
 @click.option("-c", "--count", is_flag=True, help="Count the packets by kind.")
 @click.option("--cpu", type=int, help="Only this CPU's stream.")
 @click.option("--tid", type=int, help="Only this thread's stream.")
 @click.option("--pad", is_flag=True, help="List PAD packets too.")
 @click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="Stop after N packets.")
+@click.option("--cpu-model", metavar="FAMILY/MODEL", help="The CPU that wrote a bare stream.")
 @_show.json_option
 def command(
     path: Path,
@@ -39,9 +45,10 @@ def command(
     tid: int | None,
     pad: bool,
     limit: int | None,
+    cpu_model: str | None,
     as_json: bool,
 ) -> None:
-    """List the PT packets of a session, each with its offset in the stream's file.
+    """List the PT packets of a session or a bare stream, each with its offset in its file.
 
     Addresses are shown whole. In a TNT packet, T is a taken branch and n one not taken.
 
@@ -49,20 +56,52 @@ def command(
     Examples:
       ptcap packets out | less
       ptcap packets out --count
+      ptcap packets trace.pt
       ptcap packets out --cpu 3 --json | jq '.[] | select(.kind == "PTW").payload'
     """
-    session = load(path)
-    streams = _chosen(session, cpu, tid)
-    damage = session.checksums.damage([layout.MANIFEST, *(stream.file for stream in streams)])
-    _show.echo_lines(_show.problem_lines(damage), err=True)
-    if count:
-        _print_counts(session, streams, as_json)
-        return
-    packets = (p for p in decode.packets(session, streams) if pad or p.kind != "PAD")
-    listed = itertools.islice(packets, limit)
-    if session.times == "inflated":
-        click.echo(f"ptcap: {_show.SOFTWARE_TIMES}", err=True)
+    if bare := _bare(path, cpu_model):
+        trace, errata = bare
+        if cpu is not None or tid is not None:
+            raise UsageError("a bare stream names no CPU or thread", remedy="leave the option out")
+        if count:
+            _print_counts(counts_in([trace], errata), as_json)
+            return
+        packets = packets_in(trace, printable(str(path)), errata)
+    else:
+        session = load(path)
+        if cpu_model:
+            raise UsageError("a session names its own CPU", remedy="leave out --cpu-model")
+        streams = _chosen(session, cpu, tid)
+        damage = session.checksums.damage([layout.MANIFEST, *(stream.file for stream in streams)])
+        _show.echo_lines(_show.problem_lines(damage), err=True)
+        if count:
+            with progress("counting") as update:
+                counts = decode.packet_counts(session, streams, progress=update)
+            _print_counts(counts, as_json)
+            return
+        packets = decode.packets(session, streams)
+        if session.times == "inflated":
+            click.echo(f"ptcap: {_show.SOFTWARE_TIMES}", err=True)
+    listed = itertools.islice((p for p in packets if pad or p.kind != "PAD"), limit)
     sys.stdout.writelines(_json_lines(listed) if as_json else _text_lines(listed))
+
+
+def _bare(path: Path, cpu_model: str | None) -> tuple[memoryview, int] | None:
+    """The stream, and the errata to allow for."""
+    if os.path.isdir(path) and str(path) != "-":
+        return None
+    from ptcap.intake import inputs
+
+    errata = errata_of(inputs.parse_cpu(cpu_model), is_filtered=False)
+    with contextlib.ExitStack() as files:
+        found = inputs.identify(inputs.named(str(path)), files, is_meant_as_bare=True)
+    if not isinstance(found, inputs.Bare):
+        if str(path) == "-":
+            raise UsageError("the input is no bare stream", remedy="`ptcap extract` reads the rest")
+        return None
+    if found.is_cut:
+        click.echo("ptcap: the compressed file was cut", err=True)
+    return found.data, errata
 
 
 def _chosen(session: Session, cpu: int | None, tid: int | None) -> list[Stream]:
@@ -72,9 +111,7 @@ def _chosen(session: Session, cpu: int | None, tid: int | None) -> list[Stream]:
     return streams
 
 
-def _print_counts(session: Session, streams: list[Stream], as_json: bool) -> None:
-    with progress("counting") as update:
-        counts = decode.packet_counts(session, streams, progress=update)
+def _print_counts(counts: dict[str, decode.PacketCount], as_json: bool) -> None:
     if as_json:
         _show.echo_json({kind: count._asdict() for kind, count in counts.items()})
         return

@@ -77,6 +77,40 @@ static PyObject *count_packets(PyObject *Py_UNUSED(module), PyObject *arguments)
     return Py_BuildValue("y#K", counts, (Py_ssize_t)sizeof counts, tsc);
 }
 
+static PyObject *addresses_in(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    Buffer found[2] = {0}; /* the targets, and the places of FUPs */
+    Table seen = {0};
+    PacketReader reader;
+    Packet packet;
+    Py_buffer data;
+
+    if (!PyArg_ParseTuple(arguments, "y*", &data))
+        return NULL;
+    packet_reader_init(&reader, data.buf, data.len, 0);
+    while (packet_next(&reader, &packet), packet.kind != PACKET_END) {
+        bool is_fup = packet.kind == PACKET_FUP;
+        bool has_address = is_fup || packet.kind == PACKET_TIP || packet.kind == PACKET_PGE;
+        if (packet.kind == PACKET_TNT)
+            while (reader.at < reader.end && is_short_tnt(*reader.at))
+                reader.at++;
+        if (!has_address || !packet.detail || !packet.value ||
+            (*table_at(&seen, packet.value, is_fup))++)
+            continue;
+        APPEND(&found[is_fup], uint64_t, packet.value);
+        if (PyErr_Occurred())
+            break;
+    }
+    PyBuffer_Release(&data);
+    table_free(&seen);
+    PyObject *result = PyErr_Occurred()
+                           ? NULL
+                           : Py_BuildValue("NN", buffer_take(&found[0]), buffer_take(&found[1]));
+    buffer_free(&found[0]);
+    buffer_free(&found[1]);
+    return result;
+}
+
 static PyObject *find_cut(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     uint64_t start = 0, stop = 0;
@@ -102,6 +136,7 @@ static PyObject *find_cut(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 PyMethodDef SCAN_FUNCTIONS[] = {
     {"count_packets", count_packets, METH_VARARGS, NULL},
+    {"addresses_in", addresses_in, METH_VARARGS, NULL},
     {"find_cut", find_cut, METH_VARARGS, NULL},
     {0},
 };

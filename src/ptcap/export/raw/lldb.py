@@ -10,7 +10,7 @@ from typing import Any
 
 from ptcap.errors import SessionError
 from ptcap.export._exporter import Request
-from ptcap.export.raw import sideband, trace_and_code
+from ptcap.export.raw import sideband, trace_and_code, way_back
 from ptcap.export.raw.lldb_modules import Modules
 from ptcap.reader.model import Cpu
 from ptcap.reader.perfdata.framing import RecordType
@@ -43,12 +43,13 @@ def write(request: Request) -> str:
         bundle["tscPerfZeroConversion"] = conversion
 
     described: dict[int, list[dict[str, object]]] = {}
+    places: way_back.Places = {}
     if streams := _by_thread(session, threads):
         for tid, own in streams.items():
-            thread = {"tid": tid, "iptTrace": _write_trace(request, own)}
+            thread = {"tid": tid, "iptTrace": _write_trace(request, own, places)}
             described.setdefault(threads.get(tid, tid), []).append(thread)
     else:
-        bundle["cpus"] = _cpus(request, pids)
+        bundle["cpus"] = _cpus(request, pids, places)
         for tid, pid in threads.items():
             described.setdefault(pid, []).append({"tid": tid})
     modules = Modules(request.path)
@@ -62,6 +63,7 @@ def write(request: Request) -> str:
         for pid in described
     ]
     (request.path / DESCRIPTION).write_text(json.dumps(bundle, indent=1) + "\n")
+    way_back.write(request, places, modules.copies, DESCRIPTION)
 
     trace_and_code.note_missing_code(request)
     if session.config.kernel:
@@ -99,17 +101,18 @@ def _by_thread(session: Session, threads: dict[int, int]) -> dict[int, list[Stre
     return streams
 
 
-def _write_trace(request: Request, streams: list[Stream]) -> str:
+def _write_trace(request: Request, streams: list[Stream], places: way_back.Places) -> str:
     name = f"{trace_and_code.stem(streams[0])}.pt"
     with (request.path / name).open("xb") as file:
         for stream in streams:
             for piece in trace_and_code.pieces(stream):
                 file.write(BREAK if file.tell() else b"")
+                places.setdefault(stream, []).append((name, file.tell()))
                 trace_and_code.write_piece(stream, piece, file)
     return name
 
 
-def _cpus(request: Request, pids: set[int]) -> list[dict[str, object]]:
+def _cpus(request: Request, pids: set[int], places: way_back.Places) -> list[dict[str, object]]:
     session = request.session
     switched = any(s.kind != "start" for on_cpu in session.switches.values() for s in on_cpu)
     if not (trace_and_code.is_timed(session) and switched):
@@ -123,7 +126,7 @@ def _cpus(request: Request, pids: set[int]) -> list[dict[str, object]]:
         name = f"{trace_and_code.stem(stream)}.switches"
         with (request.path / name).open("xb") as file:
             file.writelines(_switches(session, stream.cpu or 0, pids))
-        trace = _write_trace(request, [stream])
+        trace = _write_trace(request, [stream], places)
         cpus.append({"id": stream.cpu, "iptTrace": trace, "contextSwitchTrace": name})
     return cpus
 

@@ -40,6 +40,11 @@ class Modules:
         self._copies: dict[tuple[Path, int], str] = {}
         self._count = 0
 
+    @property
+    def copies(self) -> dict[Path, str]:
+        """Where the bundle has each image unchanged."""
+        return {image: file for (image, _), file in self._copies.items()}
+
     def describe(self, pid: int, mappings: list[Mapping]) -> list[dict[str, object]]:
         """The `modules` of a process whose code is `mappings`."""
         loaded: dict[_Loaded, Mapping] = {}

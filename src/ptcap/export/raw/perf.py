@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from ptcap.export._exporter import Request
 from ptcap.export.raw import sideband, trace_and_code
+from ptcap.reader.build.sideband import switch_record
 from ptcap.reader.build.streams import CONTINUOUS
 from ptcap.reader.model import Mapping
 from ptcap.reader.perfdata import writer
@@ -109,7 +110,7 @@ def _history(request: Request, pids: Collection[int]) -> Iterator[Timed]:
 
 def _switches(session: Session, cpu: int, pids: Collection[int]) -> Iterator[Timed]:
     for switch in sideband.switches(session, cpu, pids):
-        yield switch.time, sideband.switch_record(switch, cpu)
+        yield switch.time, switch_record(switch, cpu)
 
 
 def _kernel_changes(session: Session) -> Iterator[Timed]:

@@ -6,7 +6,8 @@ import bisect
 from collections.abc import Iterable, Iterator
 
 from ptcap.export._exporter import Request
-from ptcap.export.raw import sideband, trace_and_code
+from ptcap.export.raw import sideband, trace_and_code, way_back
+from ptcap.reader.build.sideband import switch_record
 from ptcap.reader.model import Mapping
 from ptcap.reader.perfdata import writer
 from ptcap.reader.session import layout
@@ -44,6 +45,9 @@ def write(request: Request) -> str:
     for cpu in execs:  # on CPUs that have no trace
         _write_records(request, f"cpu{cpu}.pevent", _of_cpu(session, cpu, pids, execs))
 
+    kernel = {kcore: "kcore"} if (kcore := session.file(layout.KCORE)) else {}
+    places = {stream: [(name, 0) for name in names] for stream, names in traces.items()}
+    way_back.write(request, places, tree.copies | kernel)
     trace_and_code.note_missing_code(request)
     stream = max(traces, key=lambda stream: stream.size)
     options, trace = f"$(cat {trace_and_code.stem(stream)}.options)", traces[stream][0]
@@ -142,9 +146,7 @@ def _shared(
 def _of_cpu(
     session: Session, cpu: int, pids: set[int], execs: dict[int, list[TaskEvent]]
 ) -> Iterator[bytes]:
-    timed = [
-        (s.time, sideband.switch_record(s, cpu)) for s in sideband.switches(session, cpu, pids)
-    ]
+    timed = [(s.time, switch_record(s, cpu)) for s in sideband.switches(session, cpu, pids)]
     timed += [(event.time, sideband.task_record(event)) for event in execs.get(cpu, [])]
     for _, record in sorted(timed, key=lambda pair: pair[0]):
         yield record

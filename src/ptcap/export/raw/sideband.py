@@ -37,6 +37,13 @@ class Tree:
         self._own = 0
         (self._root / _OWN_FOLDER[1:]).mkdir(parents=True)
 
+    @property
+    def copies(self) -> dict[Path, str]:
+        """Where the export has each image."""
+        return {
+            image: ROOT + name for (image, _), name in self._names.items() if name.isprintable()
+        }
+
     def mmap(self, mapping: Mapping) -> bytes:
         """The record of a mapping, whose image is now in the tree."""
         who = writer.SampleId(mapping.pid, mapping.tid, mapping.time)
@@ -112,14 +119,3 @@ def switches(session: Session, cpu: int, pids: Collection[int]) -> Iterator[Cont
             if switch.other_pid is not None and switch.other_pid not in pids:
                 switch = switch._replace(other_pid=0, other_tid=0)
             yield switch
-
-
-def switch_record(switch: ContextSwitch, cpu: int) -> bytes:
-    who = writer.SampleId(switch.pid, switch.tid, switch.time, cpu)
-    if switch.kind == "start":
-        return writer.itrace_start(who)
-    misc = records.MISC_SWITCH_OUT if switch.kind == "out" else 0
-    if switch.other_pid is None:
-        return writer.record(RecordType.SWITCH, who.pack(), misc)
-    other = records.TASK_ID.pack(switch.other_pid, switch.other_tid)
-    return writer.record(RecordType.SWITCH_CPU_WIDE, other + who.pack(), misc)
