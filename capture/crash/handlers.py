@@ -37,12 +37,14 @@ def first_cause(
 ) -> Delivery | None:
     """The signal among the `earlier` ones that led to the end, if one did."""
     first, latest = None, fatal
+    stack = memory.read_mapped(now.rsp, _DEEPEST_HANDLER) if earlier else b""
     for delivery in reversed(earlier):
         if latest and _is_repeated(delivery, latest):
             first = latest = delivery
-        elif (outer := _mask_outside(delivery, latest, now.rsp, mask, memory)) is not None:
+        elif (outer := _mask_outside(delivery, latest, now.rsp, mask, stack)) is not None:
             first = latest = delivery
             now, mask = delivery.registers, outer
+            stack = memory.read_mapped(now.rsp, _DEEPEST_HANDLER)
     return first
 
 
@@ -58,10 +60,9 @@ def _is_repeated(delivery: Delivery, later: Delivery) -> bool:
 
 
 def _mask_outside(
-    delivery: Delivery, later: Delivery | None, rsp: int, mask: int, memory: Memory
+    delivery: Delivery, later: Delivery | None, rsp: int, mask: int, stack: bytes
 ) -> int | None:
     """The signals that were blocked before its handler, or None if the thread has left that."""
-    stack = memory.read(rsp, _DEEPEST_HANDLER)
     at = stack.find(_packed(delivery.registers), _BEFORE_REGISTERS) - _BEFORE_REGISTERS
     if at < 0 or at + _CONTEXT.size > len(stack):
         return None

@@ -39,6 +39,13 @@ class Memory:
         except (OSError, OverflowError):
             return b""
 
+    def read_mapped(self, address: int, size: int) -> bytes:
+        """Only as far as there are mappings, since a read just below the stack makes it grow."""
+        end = address
+        for area in self.areas:
+            end = area.end if area.start <= end < area.end else end
+        return self.read(address, min(size, end - address))
+
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)

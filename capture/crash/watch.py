@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ptcap.capture.crash.death import Death
 
 MOST_CRASHES = 1000  # beside the target's
-_NESTED = 4  # signals of one thread, each in the handler of the one before
+_REMEMBERED = 32  # places of one thread's signals. A JVM's handler faults on purpose, many times.
 
 
 class Delivery(NamedTuple):
@@ -34,7 +34,7 @@ class CrashWatch:
         """`pid` is the target's. With `room`, cores are saved: it gives the bytes that are left."""
         self.size = 0  # of the cores
         self._pid, self._directory, self._room = pid, directory, room
-        self._given: dict[int, dict[int, list[Delivery]]] = {}  # by process, and by thread
+        self._given: dict[int, dict[int, dict[object, Delivery]]] = {}  # by process and thread
         self._dying: dict[int, Death] = {}
         self._ends: list[Death | CrashEntry] = []
         self._left_out: set[int] = set()
@@ -44,9 +44,11 @@ class CrashWatch:
     ) -> None:
         """The thread is being given a signal."""
         if info.signo in SIGNALS:
-            given = self._given.setdefault(pid, {}).setdefault(tid, [])
-            given.append(Delivery(info, ptrace.Registers.from_buffer_copy(registers)))
-            del given[:-_NESTED]
+            given = self._given.setdefault(pid, {}).setdefault(tid, {})
+            given.pop(place := (registers.rip, registers.rsp, info.code), None)
+            given[place] = Delivery(info, ptrace.Registers.from_buffer_copy(registers))
+            if len(given) > _REMEMBERED:
+                del given[next(iter(given))]
 
     def exiting(
         self,
@@ -65,7 +67,7 @@ class CrashWatch:
             death = self._begin(pid, status)
         if death:
             size, was_crash = death.size, bool(death.tids) and death.is_crash
-            death.take(tid, registers, given, ours)
+            death.take(tid, registers, {t: [*each.values()] for t, each in given.items()}, ours)
             self._ends += [death] if death.is_crash and not was_crash else []
             self.size += death.size - size
         given.pop(tid, None)

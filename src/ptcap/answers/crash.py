@@ -49,7 +49,9 @@ def crash_site(
     rip = (crash.registers or {}).get("rip")
     thread = None
     if tid and rip is not None and crash.is_handled:
-        thread = history_until(session, tid, rip, count, every_instruction, tail)
+        for reach in _reaches(session, tail):
+            if thread := history_until(session, tid, rip, count, every_instruction, reach):
+                break
     is_at_fault = thread is not None or not crash.is_handled
     if tid and not thread:
         if ends is None:
@@ -63,6 +65,12 @@ def crash_site(
     if thread and stopped and is_fault and is_at_fault and crash.registers:
         operands = _operands(session, thread, stopped, crash)
     return CrashSite(crash, thread, is_guess, is_at_fault, operands)
+
+
+def _reaches(session: Session, tail: int | None) -> list[int | None]:
+    """A handler that looks up names, as a sanitizer's does, can fill the whole tail."""
+    longest = max((stream.size for stream in session.streams), default=0)
+    return [tail, *(tail * times for times in (8, 64) if tail and tail * times // 8 < longest)]
 
 
 def _end_of(

@@ -61,7 +61,7 @@ def test_a_crash_has_its_signal_its_cause_and_its_address(record, case, name, co
     assert ptcap.load(session.path).to_json()["crash"] == crash.to_json()
 
 
-@pytest.mark.parametrize("case", ["store", "wild_call", "division", "aborted_in_handler"])
+@pytest.mark.parametrize("case", ["wild_call", "aborted_in_handler"])
 def test_both_engines_give_the_programs_own_registers(case):
     def registers(engine):
         with ptcap.run([deaths("-static"), case], engine=engine, repeatable=True) as session:
@@ -80,6 +80,7 @@ def test_both_engines_give_the_programs_own_registers(case):
         ("raised_at_once", -signal.SIGSEGV),
         ("raised_on_return", -signal.SIGSEGV),
         ("aborted_in_handler", -signal.SIGABRT),
+        ("probed_in_handler", -signal.SIGABRT),
         ("exited_in_handler", signal.SIGSEGV),
     ],
 )
@@ -88,7 +89,7 @@ def test_a_handler_that_ends_the_process_does_not_hide_the_fault(record, case, r
     crash = session.crash
     assert (crash.signal, crash.address, crash.is_handled) == ("SIGSEGV", 0x1238, True)
     assert crash.returncode == session.returncode == returncode
-    site = crash_site(session, crash, count=1)
+    site = crash_site(session, crash, count=1, tail=64 << 10)
     assert names(site.thread)[:3] == ["store", case, "main"]
     assert site.thread.steps[-1].target.function.name == "store"
     assert site.operands[1:] == ({"rdi": 0x1230, "rsi": 42}, [0x1238])

@@ -142,6 +142,19 @@ static void jump_back(int number)
     siglongjmp(way_back, number);
 }
 
+static void probe_and_give_up(int number) /* as a JVM does, while it writes its report */
+{
+    static volatile int probes;
+
+    if (probes)
+        siglongjmp(way_back, number);
+    for (probes = 1; probes < 50; probes++)
+        if (!sigsetjmp(way_back, 1))
+            __asm__ volatile("movl $1, (%0)" : : "r"(8L));
+    churn(1, 200000);
+    abort();
+}
+
 #define HANDLED(name, handler, flags, fault) \
     static void name(void)                   \
     {                                        \
@@ -154,6 +167,7 @@ HANDLED(raised_on_return, raise_again, 0, store)
 HANDLED(faulted_again, fault_again, 0, store)
 HANDLED(aborted_in_handler, give_up, 0, store)
 HANDLED(exited_in_handler, leave, SA_ONSTACK | SA_NODEFER, store)
+HANDLED(probed_in_handler, probe_and_give_up, SA_ONSTACK | SA_NODEFER, store)
 HANDLED(overflow_reported, give_up, SA_ONSTACK, overflow)
 HANDLED(overflow_with_no_stack, give_up, 0, overflow)
 
@@ -268,6 +282,6 @@ MAIN(CASE(store), CASE(null_load), CASE(read_only), CASE(wild_call), CASE(call_t
      CASE(not_canonical), CASE(past_a_file), CASE(division), CASE(overflow), CASE(abort),
      CASE(forbidden_call), CASE(sent_by_a_child), CASE(raised_at_once), CASE(raised_on_return),
      CASE(faulted_again), CASE(aborted_in_handler), CASE(exited_in_handler),
-     CASE(overflow_reported), CASE(overflow_with_no_stack), CASE(survived),
+     CASE(probed_in_handler), CASE(overflow_reported), CASE(overflow_with_no_stack), CASE(survived),
      CASE(survived_then_aborted), CASE(in_a_thread), CASE(in_children), CASE(after_its_children),
      CASE(as_its_child_did), CASE(when_told), CASE(use_after_free))
