@@ -26,6 +26,7 @@ from ptcap.reader.files import BLOCK, DISK_FULL
 from ptcap.reader.problems import FREE_SPACE, Problem
 from ptcap.reader.session import layout
 from ptcap.reader.session.crashes import CrashEntry
+from ptcap.text import plural
 from ptcap.units import format_size
 
 _HEADER = struct.Struct("<4s4B8xHHIQQQIHHHHHH")  # Elf64_Ehdr
@@ -57,6 +58,7 @@ class Core:
         self._pid, self._directory = pid, directory
         self._path: Path | None = None
         self._threads: list[ThreadState] = []
+        self._expected: set[int] = set()  # threads
         self._process = b""
         self._segments: list[_Segment] = []
         self._end = PAGE  # of the memory, in the file
@@ -77,7 +79,9 @@ class Core:
             mapped = core_pages.mappings(memory)
             files = [each.area for each in mapped if each.area.is_file]
             self._process = core_notes.of_process(self._pid, memory.tid, files)
-            threads = len(procfs.threads(self._pid)) + len(self._threads)
+            living = filter(procfs.is_running, procfs.threads(self._pid))
+            self._expected = {*living, *(thread.tid for thread in self._threads)}
+            threads = len(self._expected) + 1
             notes = len(self._process) + threads * ThreadState.of(memory.tid, hints[0]).size
             self._room = room - notes - _SEGMENT.size * len(mapped) - PAGE
             if self._room < 2 * PAGE:
@@ -92,6 +96,8 @@ class Core:
 
     def finish(self, crash: CrashEntry, info: ptrace.Siginfo | None) -> str | None:
         """`info` is of the signal that killed it. Returns its name in the session."""
+        if self._path and not self._threads:
+            self._fail("it was killed as it exited", None)
         if not self._path:
             return None
         threads = sorted(self._threads, key=lambda thread: (thread.tid != crash.tid, thread.tid))
@@ -113,6 +119,11 @@ class Core:
             lack = f"about {format_size(self._unsaved)} of its memory, for which there was no room"
             message = f"the core of process {self._pid} lacks {lack}"
             self.problems.append(Problem("core-cut", message, remedy=_MORE_ROOM))
+        if unseen := self._expected - {thread.tid for thread in threads}:
+            lack = f"the registers of {plural(len(unseen), 'thread')}, whose exit was not seen"
+            self.problems.append(
+                Problem("core-cut", f"the core of process {self._pid} lacks {lack}")
+            )
         return str(self._path.relative_to(self._directory))
 
     def _create(self) -> int:

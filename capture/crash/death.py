@@ -110,4 +110,6 @@ class Death:
         worse, better = (old, new) if new.certainty > old.certainty else (new, old)
         # A handler's kill() can be taken by any thread.
         is_relayed = better.entry.sender == self.pid and better.entry.code == causes.SI_USER
-        self._culprit = worse if is_relayed and worse.entry.is_handled else better
+        self._culprit = (
+            better._replace(entry=worse.entry) if is_relayed and worse.entry.is_handled else better
+        )

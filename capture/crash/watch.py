@@ -6,12 +6,14 @@ exits, as the memory is still there then. So a fault that is survived costs next
 
 from __future__ import annotations
 
+import contextlib
 import os
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ptcap.capture.target import ptrace
+from ptcap.capture.target import procfs, ptrace
 from ptcap.reader.problems import Problem
 from ptcap.reader.session.crashes import SIGNALS, CrashEntry, from_status
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from ptcap.capture.crash.death import Death
 
 MOST_CRASHES = 1000  # beside the target's
+_PATIENCE = 1.0  # seconds, of which the kernel needs more only to write a core of its own
 _REMEMBERED = 32  # places of one thread's signals. A JVM's handler faults on purpose, many times.
 
 
@@ -37,18 +40,34 @@ class CrashWatch:
         self._given: dict[int, dict[int, dict[object, Delivery]]] = {}  # by process and thread
         self._dying: dict[int, Death] = {}
         self._ends: list[Death | CrashEntry] = []
+        self._doomed: set[int] = set()  # threads
         self._left_out: set[int] = set()
 
     def signalled(
         self, pid: int, tid: int, info: ptrace.Siginfo, registers: ptrace.Registers
     ) -> None:
-        """The thread is being given a signal."""
+        """The thread has been resumed with a signal."""
         if info.signo in SIGNALS:
             given = self._given.setdefault(pid, {}).setdefault(tid, {})
             given.pop(place := (registers.rip, registers.rsp, info.code), None)
             given[place] = Delivery(info, ptrace.Registers.from_buffer_copy(registers))
             if len(given) > _REMEMBERED:
                 del given[next(iter(given))]
+            if self._room:
+                with contextlib.suppress(OSError):
+                    self._await_if_fatal(pid, tid, info.signo)
+
+    def is_outdated(self, tid: int) -> bool:
+        """Whether a crash has killed the thread since it reported a stop other than its exit.
+
+        To resume it then would take it through its exit stop unseen, and out of the core.
+        """
+        if tid not in self._doomed:
+            return False
+        try:
+            return int(ptrace.get_siginfo(tid).code) >> 8 == ptrace.EVENT_EXIT
+        except ProcessLookupError:
+            return True
 
     def exiting(
         self,
@@ -70,6 +89,7 @@ class CrashWatch:
             death.take(tid, registers, {t: [*each.values()] for t, each in given.items()}, ours)
             self._ends += [death] if death.is_crash and not was_crash else []
             self.size += death.size - size
+        self._doomed.discard(tid)
         given.pop(tid, None)
         if not given:
             self._given.pop(pid, None)
@@ -101,6 +121,18 @@ class CrashWatch:
         if own and not _passes_on(own, crashes[0]):
             crashes.sort(key=lambda crash: crash is not own)
         return crashes, problems
+
+    def _await_if_fatal(self, pid: int, tid: int, number: int) -> None:
+        """Once this thread is at its exit stop, all the others have been killed."""
+        status = procfs.status(tid)
+        spared = int(status.get("SigCgt", "0"), 16) | int(status.get("SigIgn", "0"), 16)
+        if spared >> number - 1 & 1 or status.get("Threads") == "1":
+            return
+        self._doomed.update(procfs.threads(pid))
+        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT | ptrace.WALL
+        deadline = time.monotonic() + _PATIENCE
+        while not os.waitid(os.P_PID, tid, flags) and time.monotonic() < deadline:
+            time.sleep(0.0002)
 
     def _begin(self, pid: int, status: int) -> Death | None:
         from ptcap.capture.crash.death import Death

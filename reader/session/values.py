@@ -146,6 +146,12 @@ class ThreadValues:
             places += (Place(block, offset) for offset in found)
         return places
 
+    def last_call(self, function: int) -> Place | None:
+        for block in reversed(range(self.blocks)):
+            if offsets := self._pairs(block, function)[1]:
+                return Place(block, offsets[-1])
+        return None
+
     def values(self, function: int, call: Place) -> Values | None:
         """Of one of a function's entries. None if its record is damaged."""
         watched = self._watched[function]

@@ -17,7 +17,6 @@ from ptcap.capture.target import procfs, ptrace
 from ptcap.capture.target.process import Target
 from ptcap.capture.target.seize import seize_all
 from ptcap.reader.problems import Problem
-from ptcap.reader.session.crashes import SIGNALS
 
 if TYPE_CHECKING:
     from ptcap.capture.crash.watch import CrashWatch
@@ -155,21 +154,23 @@ class PtraceStops:
                 return
         if event == ptrace.EVENT_STOP and number in ptrace.STOP_SIGNALS:
             ptrace.listen(tid)
+        elif number and not event:
+            self._deliver(tid, number)
         else:
-            if number and not event:
-                self._note_signal(tid, number)
-            ptrace.resume(tid, 0 if event else number)
+            ptrace.resume(tid)
 
     def _must_not_watch(self, pid: int) -> bool:
         if found := not self._breakpoints and checks_for_leaks(pid):
             self._unwatched.append(pid)
         return found
 
-    def _note_signal(self, tid: int, number: int) -> None:
+    def _deliver(self, tid: int, number: int) -> None:
         if (pid := _process_of(tid)) == self._target.pid:
             self._target.signalled[number] = tid
-        if self._crashes and number in SIGNALS:
-            self._crashes.signalled(pid, tid, ptrace.get_siginfo(tid), ptrace.get_registers(tid))
+        info, registers = ptrace.get_siginfo(tid), ptrace.get_registers(tid)
+        ptrace.resume(tid, number)
+        if self._crashes:
+            self._crashes.signalled(pid, tid, info, registers)
 
     def _rearm_process(self, tid: int, breakpoints: Breakpoints) -> None:
         """The loader has changed the mappings. The other threads are armed when they stop."""

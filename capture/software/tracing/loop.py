@@ -176,6 +176,8 @@ class PtraceLoop:
                 self._executed(tid)
             elif thread is None:
                 self._new_tasks.unknown(tid, status)
+            elif event != ptrace.EVENT_EXIT and self._crashes.is_outdated(tid):
+                pass
             elif number == ptrace.SYSCALL_STOP:
                 self._syscall_stop(thread)
             elif not event:

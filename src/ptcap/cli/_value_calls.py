@@ -24,7 +24,7 @@ _GENERAL = ("rdi", "rsi", "rax", "rbx", "rcx", "rdx", "rbp", *(f"r{n}" for n in 
 
 class Answer(NamedTuple):
     value: int | float | str
-    name: str | None  # of the register that held it
+    name: str | None  # of the register or the argument that held it
     calls: list[ValueCall]
     has_more: bool
     remark: str = ""
@@ -45,13 +45,16 @@ def ask(session: Session, text: str, count: int, tid: int | None) -> Answer:
 
 
 def of_crash(session: Session, site: CrashSite) -> list[Answer]:
-    """For the pointers that the instruction used, or else for those in other registers."""
+    """For the pointers that the instruction used, or the call that it is in, or other registers."""
     if layout.WATCHED not in session.checksums.names or not (registers := site.crash.registers):
         return []
+    from ptcap.answers.calls.by_value import pointers_given
+
     used = site.operands.registers if site.operands else {}
+    given = pointers_given(session, site.thread.tid, site.thread.stack) if site.thread else {}
     others = {name: registers[name] for name in _GENERAL if name in registers}
     answers: dict[int, Answer] = {}
-    for held, remark in (used, ""), (others, ", which the instruction did not use"):
+    for held, remark in (used, ""), (given, ""), (others, ", which the instruction did not use"):
         for name, value in held.items():
             if value >= _LOWEST_POINTER and value not in answers:
                 answer = _answer(session, value, name, CRASH_CALLS, site.crash.pid, None)
@@ -101,7 +104,7 @@ def as_json(answer: Answer) -> dict[str, object]:
         | {"stack": [_stacks.frame_json(frame) for frame in call.stack]}
         for call in answer.calls
     ]
-    facts = {"value": answer.value, "register": answer.name, "has_earlier_calls": answer.has_more}
+    facts = {"value": answer.value, "held_in": answer.name, "has_earlier_calls": answer.has_more}
     return {**facts, "calls": calls}
 
 

@@ -30,8 +30,15 @@ def test_history_says_who_freed_the_pointer_that_was_used(freed):
     assert found["value"] == pointer
     stacks = [[frame["function"] for frame in call["stack"][:2]] for call in found["calls"]]
     assert stacks == [["malloc", "use_after_free"], ["free", "drop"]]
-    said = ptcap_command("history", freed.path, "--value", found["register"], "-n", 1).stdout
+    said = ptcap_command("history", freed.path, "--value", found["held_in"], "-n", 1).stdout
     assert (f"free({pointer:#x})" in said, "malloc(" in said) == (True, False)
+
+
+def test_a_second_free_shows_the_first():
+    session = record([behaviour("deaths.c"), "double_free"], values="free")
+    said = ptcap_command("history", session.path).stdout
+    assert "(argument 1 of free at the crash)" in said
+    assert said.count(f"free({int(session.stdout, 16):#x})") == 2
 
 
 def test_a_pointer_is_followed_across_threads_and_as_a_string(handed):

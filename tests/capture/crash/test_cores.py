@@ -74,6 +74,14 @@ def test_a_core_is_small_private_and_checked(threads):
     assert "with any secrets" in ptcap_command("info", threads.path).stdout
 
 
+def test_threads_that_fault_together_are_all_there():
+    session = record([deaths(), "all_at_once"], core=True, cpu="all")
+    index = [thread.tid for thread in session.threads[1:]].index(session.crash.tid)
+    assert (session.crash.address, session.problems) == (0x1238 + 4 * index, [])
+    notes = subprocess.check_output([tool("readelf"), "-n", session.crash.core], text=True)
+    assert notes.count("NT_PRSTATUS") == 9
+
+
 def test_nothing_of_ptcaps_is_in_the_core_of_any_process():
     session = record([deaths(), "after_its_children"], core=True)
     assert len(session.crashes) == 3

@@ -278,10 +278,35 @@ static void use_after_free(void)
     ++*node->count;
 }
 
-MAIN(CASE(store), CASE(null_load), CASE(read_only), CASE(wild_call), CASE(call_to_data),
-     CASE(not_canonical), CASE(past_a_file), CASE(division), CASE(overflow), CASE(abort),
-     CASE(forbidden_call), CASE(sent_by_a_child), CASE(raised_at_once), CASE(raised_on_return),
-     CASE(faulted_again), CASE(aborted_in_handler), CASE(exited_in_handler),
+static void double_free(void)
+{
+    struct node *volatile node = shown(malloc(16));
+
+    drop(node);
+    drop(node);
+}
+
+static void *store_together(void *address)
+{
+    pthread_barrier_wait(&all_started);
+    *(volatile int *)address = 1;
+    return NULL;
+}
+
+static void all_at_once(void)
+{
+    pthread_t thread;
+
+    pthread_barrier_init(&all_started, NULL, 8);
+    for (int i = 0; i < 8; i++)
+        pthread_create(&thread, NULL, store_together, WILD + i);
+    pause();
+}
+
+MAIN(CASE(double_free), CASE(all_at_once), CASE(store), CASE(null_load), CASE(read_only),
+     CASE(wild_call), CASE(call_to_data), CASE(not_canonical), CASE(past_a_file), CASE(division),
+     CASE(overflow), CASE(abort), CASE(forbidden_call), CASE(sent_by_a_child), CASE(raised_at_once),
+     CASE(raised_on_return), CASE(faulted_again), CASE(aborted_in_handler), CASE(exited_in_handler),
      CASE(probed_in_handler), CASE(overflow_reported), CASE(overflow_with_no_stack), CASE(survived),
      CASE(survived_then_aborted), CASE(in_a_thread), CASE(in_children), CASE(after_its_children),
      CASE(as_its_child_did), CASE(when_told), CASE(use_after_free))

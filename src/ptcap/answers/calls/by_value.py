@@ -10,9 +10,11 @@ from ptcap.decode.call_values import CallValues
 from ptcap.decode.stacks.cursor import Cursor, Position
 from ptcap.errors import UsageError
 from ptcap.reader.session.value_search import Found, Sought, ValueSearch
-from ptcap.reader.session.values import thread_values
+from ptcap.reader.session.values import Pointer, thread_values
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from ptcap.decode.stacks.places import Frame
     from ptcap.reader import Session
 
@@ -64,6 +66,20 @@ def calls_with_value(
             found = sorted(islice(search.newest_first(), last or None), key=lambda f: f.place)
             calls += _placed(session, values, (own_pid, own_tid), found, sources)
     return [call for _, call in sorted(calls, key=lambda pair: pair[0])][-last:]
+
+
+def pointers_given(session: Session, tid: int, stack: Sequence[Frame]) -> dict[str, int]:
+    """Those of a thread's last call of the innermost recorded function on its stack, by name."""
+    values = CallValues(session)
+    watched = next(filter(None, (values.watching(frame.function) for frame in stack)), None)
+    if not watched:
+        return {}
+    number, name = values.watched.index(watched), watched.function
+    recorded = thread_values(session, tid, values.watched)
+    last = recorded.last_call(number)
+    known = recorded.values(number, last) if last else None
+    arguments = enumerate(known.arguments if known else (), 1)
+    return {f"argument {n} of {name}": int(a) for n, a in arguments if isinstance(a, Pointer)}
 
 
 def _placed(
