@@ -171,7 +171,7 @@ class Supervision:
             others = descendants.living(recording, self._target.pid)
             if others and self._target.ended:
                 self._problems.append(descendants.left_running(others, self._options.wait_all))
-        if self._target.ended:
+        if self._target.ended and not recording.done:  # after a trigger, its end is not recorded
             self._crashes.ended(self._target.pid, self._target.returncode)
         found = self._finish(recording)
         with self._noting_failure():

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ptcap.answers.history import TAIL, Step, ThreadHistory, history, history_until
+from ptcap.decode import x86
 from ptcap.decode.following import SessionContext
+from ptcap.decode.stacks.places import Places
 from ptcap.errors import UsageError
 
 if TYPE_CHECKING:
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from ptcap.reader import Crash, Session
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")  # the others come after their instruction
+_CODE_SEGMENT_64 = 0x33
 _U64 = (1 << 64) - 1
 
 
@@ -57,13 +60,12 @@ def crash_site(
         if ends is None:
             ends = _end_of(session, tid, count, every_instruction, tail)
         thread = next((end for end in ends if (end.pid, end.tid) == (crash.pid, tid)), None)
-    stopped = thread.interrupted if thread else None
-    is_fault = crash.signal in _FAULTS and (crash.code or 0) > 0
-    if is_fault and rip is not None:  # with --filter or after a gap, the trace stops short of it
-        is_at_fault &= stopped is not None and stopped.place.address == rip
     operands = None
-    if thread and stopped and is_fault and is_at_fault and crash.registers:
-        operands = _operands(session, thread, stopped, crash)
+    if crash.signal in _FAULTS and (crash.code or 0) > 0 and rip is not None:
+        stopped = thread.interrupted if thread else None
+        # With --filter or after a gap, the trace stops short of it.
+        is_at_fault &= stopped is not None and stopped.place.address == rip
+        operands = _operands(session, crash, rip, thread if is_at_fault else None)
     return CrashSite(crash, thread, is_guess, is_at_fault, operands)
 
 
@@ -104,20 +106,24 @@ def _suspicion(thread: ThreadHistory) -> tuple[bool, bool, int]:
 
 
 def _operands(
-    session: Session, thread: ThreadHistory, stopped: Step, crash: Crash
+    session: Session, crash: Crash, rip: int, thread: ThreadHistory | None
 ) -> Operands | None:
     """After a jump to nowhere they are the branch's, which changed no register but rsp."""
-    registers, step = dict(crash.registers or {}), stopped
-    if crash.signal == "SIGSEGV" and crash.address == stopped.place.address:
-        last = thread.steps[-1] if thread.steps else None
-        if not (isinstance(last, Step) and last.target and last.target.address == crash.address):
+    context, registers = SessionContext(session), crash.registers or {}
+    step = thread.interrupted if thread else None
+    if has_run := crash.signal == "SIGSEGV" and crash.address == rip:
+        last = thread.steps[-1] if thread and thread.steps else None
+        if not (isinstance(last, Step) and last.target and last.target.address == rip):
             return None
         step = last
-    address = step.place.address
-    code = SessionContext(session).memory.join(thread.pid, thread.time, address).code
-    if not code or registers.get("cs", 0x33) != 0x33:
+    address = step.place.address if step else rip
+    code = context.memory.join(crash.pid, thread.time if thread else None, address).code
+    if not code or registers.get("cs") != _CODE_SEGMENT_64:
         return None
-    return Operands(step, *_used_by(code, address, registers, has_run=step is not stopped))
+    if not step:
+        places = Places(context, crash.pid, 0, True)
+        step = Step(places.within(rip, *places.locate(rip)), x86.as_text(code, rip, 64), None, None)
+    return Operands(step, *_used_by(code, address, registers, has_run=has_run))
 
 
 def _used_by(

@@ -26,7 +26,7 @@ def thread_lines(thread: ThreadHistory, most_frames: int, instructions: bool) ->
         lines.append("    (outer frames may be missing: not all that the thread ran was decoded)")
 
     steps = [*thread.steps, *filter(None, [thread.interrupted])]
-    rows = [_step_row(step) for step in steps if not isinstance(step, decode.Gap)]
+    rows = [step_row(step) for step in steps if not isinstance(step, decode.Gap)]
     listed = iter(_decoding.table(rows, "><<<<", "    "))
     if thread.steps:
         lines.append(f"  last {'instructions' if instructions else 'branches'}, oldest first")
@@ -55,7 +55,7 @@ def stack_lines(stack: list[Frame], most: int) -> list[str]:
     return lines
 
 
-def _step_row(step: Step) -> tuple[str, ...]:
+def step_row(step: Step) -> tuple[str, ...]:
     target = step.target
     arrow = ""
     if target:

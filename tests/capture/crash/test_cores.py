@@ -115,6 +115,7 @@ def test_more_segments_than_an_elf_header_can_count(tmp_path):
 def test_on_hardware_a_core_brings_a_tracer(rig):
     session = rig.record("--core", target=[deaths(), "in_a_thread"], status=139)
     assert (session.crash.address, session.crash.tid) == (0x1238, session.threads[-1].tid)
+    assert "memory at 0x1238" in rig.last.stderr
     assert values_in(session.crash.core, EXPECTED) == EXPECTED
 
 

@@ -149,6 +149,19 @@ def test_the_registers_that_the_instruction_used(record, case, register, value, 
     )
 
 
+def test_a_fault_outside_the_trace_still_has_its_instruction():
+    with ptcap.run([deaths(), "store"], backend="software", filter="main") as session:
+        site = crash_site(session, session.crash, count=1)
+    assert (names(site.thread), site.is_at_fault) == (["main"], False)
+    assert site.operands.instruction.place.function.name == "store"
+    assert site.operands.registers == {"rdi": 0x1230, "rsi": 42}
+
+
+def test_an_end_after_the_recording_is_not_its_crash():
+    with ptcap.run([deaths(), "store"], backend="software", trigger="shown") as session:
+        assert (session.returncode, session.crash) == (-signal.SIGSEGV, None)
+
+
 def test_every_view_names_the_crash_of_a_thread(tmp_path):
     out = tmp_path / "s"
     command = "run", "--backend", "software", "-o", out, deaths("-static"), "in_a_thread"

@@ -114,20 +114,22 @@ def crash_lines(session: Session) -> list[str]:
 
 
 def _site_lines(site: CrashSite, most_frames: int, instructions: bool) -> list[str]:
-    if not site.thread:
-        return ["", "the thread that crashed is not in the trace that was decoded"]
-    title, *lines = _stacks.thread_lines(site.thread, most_frames, instructions)
-    if site.is_guess:
-        title += ", which is only the likeliest to have crashed"
-    elif not site.is_at_fault:
-        title += ", where its trace ends: the fault itself is not in what was decoded"
-    elif site.crash.is_handled:
-        title += ", up to the signal"
+    title, lines = "the thread that crashed is not in the trace that was decoded", list[str]()
+    if site.thread:
+        title, *lines = _stacks.thread_lines(site.thread, most_frames, instructions)
+        if site.is_guess:
+            title += ", which is only the likeliest to have crashed"
+        elif not site.is_at_fault:
+            title += ", where its trace ends: the fault itself is not in what was decoded"
+        elif site.crash.is_handled:
+            title += ", up to the signal"
     if operands := site.operands:
+        step = operands.instruction
+        if not site.is_at_fault:
+            lines += ["  faulted at", *_decoding.table([_stacks.step_row(step)], "><<<<", "    ")]
         used = [f"{name} = {value:#x}" for name, value in operands.registers.items()]
         used += [f"memory at {address:#x}" for address in operands.addresses]
-        is_branch = operands.instruction is not site.thread.interrupted
-        which = f"`{operands.instruction.text}`" if is_branch else "it"
+        which = f"`{step.text}`" if step.target else "it"
         lines += [f"  {which} used {', '.join(used)}"] if used else []
     return ["", title, *lines]
 
