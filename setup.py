@@ -1,8 +1,11 @@
 """Finds the packages and their C code, so that none can be left out of the wheel."""
 
+import os
+import shlex
+import sysconfig
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Command, Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOTS = {"ptcap": "src/ptcap", "ptcap.capture": "capture", "ptcap.reader": "reader"}
@@ -56,11 +59,30 @@ class BuildWithAssembly(build_ext):
         super().build_extensions()
 
 
+class BuildLauncher(Command):
+    """In the place of copying a script, this compiles the `ptcap` command."""
+
+    def initialize_options(self):
+        self.build_dir = None
+
+    def finalize_options(self):
+        self.set_undefined_options("build", ("build_scripts", "build_dir"))
+
+    def get_source_files(self):
+        return self.distribution.scripts
+
+    def run(self):
+        compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
+        self.mkpath(self.build_dir)
+        self.spawn([*compiler, "-O2", "-o", f"{self.build_dir}/ptcap", *self.get_source_files()])
+
+
 setup(
     packages=list(PACKAGES),
     package_dir=ROOTS,
     package_data={"": ["py.typed", "*.pyi", "*.html", "*.css", "*.js", "*.bin"]},
     include_package_data=False,
     ext_modules=EXTENSIONS,
-    cmdclass={"build_ext": BuildWithAssembly},
+    scripts=["src/ptcap/launcher.c"],
+    cmdclass={"build_ext": BuildWithAssembly, "build_scripts": BuildLauncher},
 )

@@ -50,6 +50,10 @@ def test_an_installed_ptcap_records_a_program(route, tmp_path):
     argv = [home / "bin" / "ptcap", "run", "--backend=software", "-o", "out", "--"]
     subprocess.run([*argv, behaviour("flow.c"), "recursion"], cwd=tmp_path, check=True)
     subprocess.run([argv[0], "report", "out", "--html", "out.html"], cwd=tmp_path, check=True)
+    assert argv[0].read_bytes().startswith(b"\x7fELF")  # and has the name that AFL++ looks for
+    assert b"__AFL_SHM_ID\0" in argv[0].read_bytes()
+    fuzzed = [argv[0], "afl", "--backend=software", "--", behaviour("flow.c")]
+    subprocess.run(fuzzed, cwd=tmp_path, check=True)
     assert_same_flow(
         libipt.instructions(ptcap.load(tmp_path / "out")),
         perf.instructions(tmp_path / "out" / "perf.data"),

@@ -1,5 +1,6 @@
 """The `ptcap` command, which `python -m ptcap` runs too."""
 
+import contextlib
 import gc
 import sys
 from typing import NoReturn
@@ -24,6 +25,13 @@ def main() -> NoReturn:
         sys.exit(130)
     finally:
         gc.freeze()  # or Python would search everything once more as it exits
+
+
+def launched() -> NoReturn:
+    """`main` for the script that launcher.c starts, under the name that the user has typed."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as name:
+        name.write(b"ptcap")
+    main()
 
 
 if __name__ == "__main__":
