@@ -8,9 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-import ptcap
+from tests.judges import afl
 from tests.support import ROOT, tool
 
 GUIDES = ROOT / "docs" / "guides"
@@ -41,23 +39,14 @@ def follow(guide, directory, edit=str):
     return log.read_text(), "".join(line for line in lines if not line.startswith("$ "))
 
 
-def finds(output):
-    return re.findall(r"^input (\d+): (\w+), new edges", output, re.M)
-
-
-def test_fuzzing(tmp_path):
-    printed, shown = follow("fuzzing.md", tmp_path, lambda script: script.replace("1000", "36"))
-    assert finds(printed) == finds(shown)[:2]
-    assert printed.endswith(" edges in 36 inputs\n")
-    assert "missing" not in printed
-
-
-@pytest.mark.soak
-@pytest.mark.timeout(1800)
-def test_fuzzing_a_thousand_inputs(tmp_path):
-    printed, shown = follow("fuzzing.md", tmp_path)
-    assert printed == shown
-    assert ptcap.load(tmp_path / "crash-358").returncode == -signal.SIGABRT
+def test_fuzzing(tmp_path, monkeypatch):
+    tool("afl-fuzz")
+    for name, value in afl.variables().items():
+        monkeypatch.setenv(name, value)
+    for output in follow("fuzzing.md", tmp_path):
+        assert re.search(r"^stability +: 100.00%\nsaved_crashes +: [1-9]", output, re.M)
+        assert "\nbad\nstatus -11, new edges: 1\n" in output
+        assert "SIGSEGV at 0x0" in output
 
 
 def test_slow_call(tmp_path):

@@ -1,9 +1,8 @@
-/* A small parser with a planted crash. Its input is the file that is named, or standard input. */
-#include <fcntl.h>
-#include <stdint.h>
+/* A small parser with a planted crash. */
+#include "harness.h"
+
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 static volatile unsigned total;
 
@@ -56,7 +55,7 @@ __attribute__((noinline)) static void parse(const uint8_t *data, size_t size)
         }
 }
 
-__attribute__((noinline)) int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     const volatile uint8_t *magic = data;
 
@@ -65,13 +64,3 @@ __attribute__((noinline)) int LLVMFuzzerTestOneInput(const uint8_t *data, size_t
     parse(data, size);
     return 0;
 }
-
-#ifndef NO_MAIN
-int main(int argc, char **argv)
-{
-    uint8_t data[4096];
-    ssize_t size = read(argc > 1 ? open(argv[1], O_RDONLY) : 0, data, sizeof data);
-
-    return size < 0 ? 2 : LLVMFuzzerTestOneInput(data, size);
-}
-#endif

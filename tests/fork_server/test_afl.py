@@ -1,0 +1,84 @@
+"""AFL++'s own tools drive `ptcap afl`."""
+
+import os
+import shlex
+import signal
+
+import pytest
+
+from tests.fork_server.helpers import FUNCTION, deeds, parser, server
+from tests.judges import afl
+from tests.support import ptcap_command
+
+PTCAP = [afl.PTCAP, "afl", "--backend=software"]
+PERSISTENT = ["--persistent", FUNCTION]
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments"), [([], ["@@"]), ([], []), (PERSISTENT, [])], ids=str
+)
+def test_afl_fuzz_finds_the_crash_in_a_stripped_program(options, arguments, tmp_path):
+    program = parser("-s", "-rdynamic") if options else parser("-s")
+    command = [*PTCAP, *options, "--", program, *arguments]
+    statistics, finds = afl.fuzz(
+        tmp_path, [b"buf"], ["-D", "-t", 10000], command, AFL_BENCH_UNTIL_CRASH="1"
+    )
+    assert (statistics["stability"], statistics["saved_hangs"]) == ("100.00%", "0")
+    crash = next(finds.glob("crashes/id*")).read_bytes()
+    assert crash.startswith(b"bug")
+    with server([program, *arguments]) as forks:
+        assert forks.record(crash, output=tmp_path / "crash").returncode == -signal.SIGSEGV
+    history = ptcap_command("history", tmp_path / "crash").stdout
+    assert "SIGSEGV" in history
+    assert "parser" in history
+
+
+@pytest.mark.parametrize("options", [[], PERSISTENT], ids=str)
+def test_afl_showmap_gives_the_servers_bitmap(options, tmp_path):
+    inputs = {"dull": b"dull", "crash": b"abort", "hang": b"spin", "fork": b"daemon", "z": b"z"}
+    (tmp_path / "in").mkdir()
+    for name, data in inputs.items():
+        (tmp_path / "in" / name).write_bytes(data)
+    command = ["--", *PTCAP, *options, "--", deeds()]
+    afl.run("afl-showmap", "-r", "-t", 1000, "-i", tmp_path / "in", "-o", tmp_path, *command)
+    printed = afl.run(
+        "afl-showmap", "-r", "-t", 60000, "-o", tmp_path / "one", *command, input=b"abort", status=2
+    )
+    assert "killed by signal 6" in printed
+    env = os.environ | {"LD_BIND_NOW": "1"}  # as AFL sets it
+    with server([deeds()], persistent=FUNCTION if options else None, env=env) as forks:
+        for name, data in (("dull", b"dull"), ("z", b"z"), ("crash", b"abort"), ("one", b"abort")):
+            assert afl.counters(tmp_path / name) == forks.run(data).bitmap
+    assert max(afl.counters(tmp_path / "hang")) == 255
+
+
+def test_afl_tmin(tmp_path):
+    (tmp_path / "long").write_bytes(b"bug and much more")
+    files = ["-i", tmp_path / "long", "-o", tmp_path / "short", "-f", tmp_path / "now"]
+    afl.run("afl-tmin", "-t", 10000, *files, "--", *PTCAP, "--", parser(), "@@")
+    assert (tmp_path / "short").read_bytes() == b"bug"
+
+
+def test_afl_cmin(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, data in {"a": b"ff", "same": b"gg", "other": b"00"}.items():
+        (tmp_path / "in" / name).write_bytes(data)
+    folders = ["-i", tmp_path / "in", "-o", tmp_path / "out"]
+    afl.run("afl-cmin", *folders, "--", *PTCAP, "--", parser(), "@@")
+    kept = {path.name for path in (tmp_path / "out").iterdir()}
+    assert kept in ({"a", "other"}, {"same", "other"})
+
+
+def test_a_refusal_reaches_the_user_of_afl(tmp_path):
+    (tmp_path / "seed").write_bytes(b"seed")
+    files = ["-i", tmp_path / "seed", "-o", tmp_path / "short", "-f", tmp_path / "now"]
+    printed = afl.run("afl-tmin", *files, "--", *PTCAP, "--", deeds(), status=1, EARLY_THREAD="1")
+    assert "has started threads before main" in printed
+
+
+def test_by_hand_it_prints_the_command():
+    arguments = ["afl", "--filter", "libc", "--", str(parser()), "@@"]
+    printed = ptcap_command(*arguments).stdout
+    line = next(line for line in printed.splitlines() if "afl-fuzz" in line)
+    assert shlex.split(line)[-len(arguments) :] == arguments
+    assert "no function mian" in ptcap_command("afl", "--fork-at=mian", parser(), status=2).stderr

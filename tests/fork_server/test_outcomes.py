@@ -1,0 +1,201 @@
+"""Whatever a child does, it gets the right outcome, and the server is none the worse."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import ptcap
+from tests.capture.software.helpers import behaviour
+from tests.fork_server.helpers import FUNCTION, deeds, parser, processes_of, seeded_inputs, server
+from tests.support import ptcap_command
+
+ENDS = {
+    b"": 0,
+    b"exit": 4,
+    b"abort": -signal.SIGABRT,
+    b"thread": 0,
+    b"thread crash": -signal.SIGSEGV,
+    b"signal": 0,
+    b"fork": 5,
+    b"daemon": 0,
+    b"exec": 7,
+    b"system": 8,
+    b"close": 0,
+    b"descriptor": 3,
+    b"kill group": -signal.SIGTERM,
+}
+
+
+@pytest.fixture(scope="module", params=[None, FUNCTION])
+def forks(request):
+    with server([deeds()], persistent=request.param) as forks:
+        yield forks
+
+
+def assert_only_the_server_is_left(forks):
+    """It has no child, once a persistent one has exited."""
+    assert forks.run(b"exit").returncode == 4
+    assert psutil.Process(forks._runs.connection.held.pid).children() == []
+    assert len(psutil.Process(forks._runs.connection.client.pid).children()) == 1
+
+
+@pytest.mark.parametrize(("data", "returncode"), ENDS.items())
+def test_each_end(forks, data, returncode):
+    dull = forks.run(b"dull")
+    outcome = forks.run(data)
+    assert (outcome.returncode, outcome.timed_out, outcome.complete) == (returncode, False, True)
+    assert len(processes_of(deeds())) <= 3
+    assert forks.run(b"dull") == dull
+    assert_only_the_server_is_left(forks)
+
+
+@pytest.mark.parametrize("data", [b"spin", b"stop", b"hang with children"])
+def test_a_hang(forks, data, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(forks, "_timeout", 0.1)
+        outcome = forks.run(data)
+    assert (outcome.returncode, outcome.timed_out) == (-signal.SIGKILL, True)
+    assert_only_the_server_is_left(forks)
+
+
+def test_a_time_out_may_come_at_any_moment(forks, monkeypatch):
+    dull = forks.run(b"dull")
+    monkeypatch.setattr(forks, "_timeout", 1e-9)
+    for _ in range(100):
+        assert forks.run(b"abort").returncode in (-signal.SIGKILL, -signal.SIGABRT)
+        outcome = forks.run(b"dull")
+        assert outcome.timed_out or outcome == dull
+
+
+def test_covered_code_that_runs_uncounted_is_a_loss(forks):
+    assert not forks.run(b"exec itself").complete
+    assert forks.run(b"").complete
+
+
+@pytest.mark.parametrize(
+    ("source", "case", "complete"),
+    [
+        *(("signals.c", case, True) for case in ("timer_storm", "edited_context", "restarted")),
+        *(("tasks.c", case, True) for case in ("cancellation", "hundreds_of_threads")),
+        *(("changing_code.c", case, True) for case in ("patched_text", "differs_after_fork")),
+        ("changing_code.c", "rewrites_its_next_instruction", True),
+        ("obstacles.c", "mild_sandbox", True),
+        ("exceptions.cpp", "", True),
+        ("flow.c", "own_gs", False),
+    ],
+)
+def test_programs_that_check_themselves(source, case, complete):
+    with server([behaviour(source), case]) as forks:
+        for outcome in (forks.run(b""), forks.run(b"")):
+            assert (outcome.returncode, outcome.complete) == (0, complete)
+
+
+def test_what_the_program_has_before_the_fork_point_stays():
+    with server([deeds()], env={"EARLY_FILE": "1", "EARLY_CHILD": "1"}) as forks:
+        supervisor = psutil.Process(forks._runs.connection.client.pid)
+        assert [forks.run(b"shared file").returncode for _ in range(2)] == [0x7F, 0x7F]
+        family = supervisor.children(recursive=True)
+        assert len(family) == 3
+    assert not any(process.is_running() for process in [supervisor, *family])
+
+
+def test_a_named_fork_point():
+    with server([parser()], fork_at="read") as late, server([parser()]) as early:
+        assert late.run(b"bug").returncode == -signal.SIGSEGV
+        assert 0 < sum(late.run(b"hello").bitmap) < sum(early.run(b"hello").bitmap)
+
+
+def test_a_persistent_child_makes_so_many_calls():
+    with server([deeds()], persistent=FUNCTION, calls_per_child=5) as forks:
+        for before, calls in ((0, 1), (3, 4), (7, 3)):
+            for _ in range(before):
+                forks.run(b"")
+            assert forks.run(b"calls").returncode == calls
+        assert forks.run(b"initialised").returncode == 1
+        assert forks.run(b"overrun").returncode == -signal.SIGSEGV
+        with pytest.raises(ptcap.UsageError, match="at most 16 MiB"):
+            forks.run(bytes(17 << 20))
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent": FUNCTION}])
+def test_record(options, tmp_path):
+    with server([parser(), "@@"], **options) as forks:
+        dull = forks.run(b"dull")
+        session = forks.record(b"bug", output=tmp_path / "crash")
+        assert forks.run(b"dull") == dull
+    assert (session.returncode, session.timed_out) == (-signal.SIGSEGV, False)
+    assert "planted" in ptcap_command("history", session.path).stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        (
+            {"env": {"EARLY_THREAD": "1"}},
+            ptcap.RecordingError,
+            "threads before main.*fork_at=",
+        ),
+        ({"env": {"EARLY_EXIT": "1"}}, ptcap.RecordingError, "status 3 before it reached main"),
+        ({"fork_at": "mian"}, ptcap.UsageError, "no function mian"),
+        ({"backend": "perf"}, ptcap.UsageError, "cannot start perf"),
+        ({"stdout": subprocess.PIPE}, ptcap.UsageError, "give it a file"),
+    ],
+)
+def test_refusals(options, error, words):
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(error, match=words):
+        server([deeds()], **options)
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_closed_server_says_so():
+    with server([parser()]) as forks, pytest.raises(ptcap.UsageError, match="encode it"):
+        forks.run("text")
+    with pytest.raises(ptcap.UsageError, match="closed"):
+        forks.run(b"")
+
+
+def test_nothing_outlives_a_caller_that_is_killed():
+    script = (
+        f"import ptcap; forks = ptcap.ForkServer([{str(deeds())!r}], timeout=None);"
+        "print(forks._path, flush=True); forks.run(b'hang with children')"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as caller:
+        path = caller.stdout.readline().strip()
+        while len(family := psutil.Process(caller.pid).children(recursive=True)) < 7:
+            time.sleep(0.01)
+        caller.kill()
+    while any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family):
+        time.sleep(0.01)
+    assert not os.path.exists(os.path.dirname(path))
+
+
+def footprint():
+    """Of this process and all below it: memory in MiB, descriptors, and how many they are."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    memory = sum(process.memory_info().rss for process in family) / 2**20
+    return memory, sum(process.num_fds() for process in family), len(family)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("persistent", [None, FUNCTION])
+def test_a_million_runs_leave_everything_flat(persistent):
+    inputs = [*ENDS, *seeded_inputs(1000 - len(ENDS))]
+    with server([deeds(), "@@"], persistent=persistent, cpu="auto") as forks:
+        footprints = []
+        for _ in range(1000):
+            for data in inputs:
+                assert forks.run(data).returncode == ENDS.get(data, 0) + (
+                    data == b"descriptor" and not persistent  # main has opened the input
+                )
+            forks.run(b"exit")
+            footprints.append(footprint())
+    print(footprints[1], footprints[-1])
+    assert footprints[-1][0] < footprints[1][0] + 2
+    assert {counts[1:] for counts in footprints} == {footprints[0][1:]}
