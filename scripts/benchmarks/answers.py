@@ -1,8 +1,11 @@
 """Slow calls and changes."""
 
 import subprocess
+from functools import partial
+from unittest import mock
 
 import ptcap
+from ptcap.capture.caller import client
 from scripts.benchmarks import PTCAP, execute, format_time, text, verdict
 from tests.support import build
 
@@ -31,6 +34,24 @@ def run(bench):
     same = [PTCAP, "diff", "--path", small[0], small[0]]
     bench.compare("`diff --path`, with none", same, "one report", _report(small[0]), at_most=10)
     _growth(bench, "`diff --path`", *paths)
+
+    _timestamps(bench, size)
+
+
+def _timestamps(bench, size):
+    """Beside a supervisor that never looks how far the threads have come."""
+    file, start = bench.scratch / "input", client._BOOTSTRAP
+    file.write_bytes(text(size))
+
+    def record(prelude):
+        options = {"backend": "software", "lean": True, "stdout": subprocess.DEVNULL}
+        with mock.patch.object(client, "_BOOTSTRAP", prelude + start):
+            ptcap.run(["gzip", "-cn", file], output=bench.scratch / "timed", force=True, **options)
+
+    plain = "from ptcap.capture.software.tracing.timestamps import Timestamps; "
+    jobs = partial(record, plain), partial(record, plain + "Timestamps.take = lambda _: 60; ")
+    what = "Recording gzip with periodic timestamps"
+    bench.compare(what, jobs[0], "without", jobs[1], at_most=1.03, runs=8 * bench.runs)
 
 
 def _growth(bench, name, small, large):

@@ -8,6 +8,7 @@ import pytest
 
 import ptcap
 from ptcap import decode
+from tests.capture.hardware.rig import both_backends
 from tests.decode.programs import record
 from tests.support import build, ptcap_command, tool
 
@@ -44,6 +45,23 @@ def test_only_that_command_loses_its_randomisation():
     show = [tool("cat"), "/proc/self/personality"]
     assert int(record(*show, repeatable=True).stdout, 16) & 0x40000
     assert not int(record(*show).stdout, 16) & 0x40000
+
+
+@both_backends
+def test_on_hardware(rig, monkeypatch):
+    """The virtual PMU counts nothing, so this compares the addresses that the program has."""
+    monkeypatch.setenv("PTCAP_KEEP_ENV", "VPMU_STATE")  # by which the rig leaves the program
+    seen = set()
+    for size in (1, 40):
+        folder = rig.directory / ("f" * size)
+        folder.mkdir()
+        monkeypatch.setenv(f"NAME{size}", "x" * size)
+        monkeypatch.setenv("HOME", str(folder))
+        program = shutil.copy(tool("cat"), folder)
+        rig.record("--repeatable", target=[program, "/proc/self/stat", "/proc/self/auxv"])
+        status, _, vector = rig.last.stdout.partition("\n")
+        seen.add((*status.split()[25:28], *status.split()[44:47], vector))  # addresses
+    assert len(seen) == 1
 
 
 def test_a_running_process_is_refused():

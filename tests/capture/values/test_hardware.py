@@ -1,10 +1,11 @@
-"""The breakpoints are real. The virtual PMU's trace is not the program's, so records are read."""
+"""The breakpoints are real. The virtual PMU's trace is a software one, or is not decoded."""
 
 import json
 
 import pytest
 
 import ptcap
+from ptcap import decode
 from ptcap.reader import Session
 from ptcap.reader.session.values import thread_values, watched_in
 from tests.capture.hardware.rig import CPU, both_backends, kinds, process, steps, wait_until
@@ -89,6 +90,25 @@ def test_records_without_offsets_are_matched_by_their_count(monkeypatch, is_comp
     expected = [row if is_complete else row[:2] for row in printed(session)]
     rows = recorded(session, program("-static"), ["fibonacci"])
     assert in_any_order(rows) == in_any_order(expected)
+
+
+@both_backends
+@pytest.mark.parametrize(("traced", "are_known"), [(3, True), (2, False)])
+def test_calls_shows_them(rig, monkeypatch, traced, are_known):
+    """--repeatable gives both runs the same addresses, so one's trace can stand for the other's."""
+    monkeypatch.setenv("PTCAP_KEEP_ENV", "VPMU_STATE")  # by which the rig leaves the program
+
+    def asking(count, file):
+        return steps(*(word for n in range(count) for word in ("say", "x" * n)), "until", file)
+
+    earlier = record(asking(traced, "/"), repeatable=True, preset="coverage")
+    rig.feed(bytes(earlier.streams[0].data))
+    options = "--repeatable", "--per-thread", "--preset=coverage", "--values=puts(ptr) -> int"
+    session = rig.record(*options, target=asking(3, rig.pmu.fed(-1)))
+    found = decode.function_calls(session, "puts", slowest=0)
+    assert (found.count, found.gaps.counts) == (traced, {})
+    results = [call.result for call in sorted(found.calls, key=lambda call: call.number)]
+    assert results == ([1, 2, 3] if are_known else [None, None])
 
 
 def test_a_region(rig):

@@ -26,7 +26,7 @@ PyObject *counts_take(Counts *counts, PyObject *graphs);
  * block gets a second row. */
 static ALWAYS_INLINE Row *row_of(Counts *counts, Block *block)
 {
-    Row *row = (Row *)(counts->rows.data + block->row);
+    Row *row = (Row *)((uintptr_t)counts->rows.data + block->row); /* there may be no data yet */
 
     if (__builtin_expect(block->row < counts->rows.size && row->block == block, 1))
         return row;
