@@ -144,9 +144,9 @@ def resolve_trigger(spec: str, scope: Scope) -> list[Place]:
 
 
 def resolve_functions(spec: str, scope: Scope) -> list[tuple[Place, Image, str]]:
-    """Each function that `spec` names, with its file and its symbol."""
+    """Each function that `spec` names, and each copy that was made of it, with file and symbol."""
     what, file = _split(spec, scope)
-    places = _by_name(what, file, scope)
+    places = _by_name(what, file, scope, with_copies=True)
     home = file or next(home for home in scope.files if home.image.path == places[0].path)
     symbols = (home.symbols.at(home.image.elf.address_of(place.offset) or 0) for place in places)
     return [(p, home.image, s.name if s else what) for p, s in zip(places, symbols, strict=True)]
@@ -217,13 +217,16 @@ def _by_address(address: int, size: int, file: _File | None, scope: Scope) -> Pl
     )
 
 
-def _by_name(name: str, file: _File | None, scope: Scope) -> list[Place]:
+def _by_name(
+    name: str, file: _File | None, scope: Scope, *, with_copies: bool = False
+) -> list[Place]:
     """Every overload and version, in the first file that has any: the one the loader binds to."""
     files = [file] if file else scope.files
     for home in files:
         found = (
             _chosen(symbol, home, scope) if symbol.indirect else symbol
             for symbol in home.symbols.find(name)
+            + (home.symbols.copies_of(name) if with_copies else [])
         )
         places = {home.place(symbol.address, max(symbol.size, 1)) for symbol in found}
         if any(places):
@@ -235,6 +238,7 @@ def _by_name(name: str, file: _File | None, scope: Scope) -> list[Place]:
         {known for known in known if known.endswith(f"::{name}") or known.startswith(f"{name}.")},
         key=len,
     )[:3]
+    close = close or [copy.name for home in files for copy in home.symbols.copies_of(name)][:3]
     close = close or difflib.get_close_matches(name, set(known), cutoff=0.7)
     where = file.name if file else "the program or the libraries that it has loaded at the start"
     raise UsageError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ptcap.capture.target.libraries import Image
-from ptcap.capture.values.recipes import Parameter, Signature
+from ptcap.capture.values.recipes import FIRST_XMM, REGISTERS, Parameter, Signature
 from ptcap.elf._native import function_ranges
 from ptcap.elf.debug_files import DebugSearch
 from ptcap.elf.libdw import Die
@@ -28,10 +28,14 @@ _BOOLEAN = 2
 _IN_REGISTERS = 16  # bytes
 _DEEPEST = 32  # of types within types
 _NOT_ALWAYS_PASSED = ("__in_chrg", "__vtt_parm")  # by gcc's constructors and destructors
+# By DWARF's numbers, the registers that may bring an argument.
+_INTEGER_SOURCES = {5: "rdi", 4: "rsi", 1: "rdx", 2: "rcx", 8: "r8", 9: "r9"}
+_SOURCES = {number: REGISTERS.index(name) for number, name in _INTEGER_SOURCES.items()}
+_SOURCES |= {17 + xmm: FIRST_XMM + xmm for xmm in range(8)}
 
 
-def signature_at(image: Image, address: int) -> Signature | None:
-    """None unless a function that is known to follow the ABI starts there."""
+def signature_at(image: Image, address: int, *, is_clone: bool = False) -> Signature | None:
+    """None unless a function starts there that is known to follow the ABI, or `is_clone`."""
     search = DebugSearch(image.path)
     units = Units(debug, search) if (debug := search.line_file(image.elf)) else None
     unit = units and units.by_address.at(address)[0]
@@ -49,6 +53,10 @@ def signature_at(image: Image, address: int) -> Signature | None:
     result = _type_of(lineage[0])
     if not (declared or result or lineage[-1].has(_PROTOTYPED) or _has_types(tree)):
         return None  # built with -g1
+    if is_clone:
+        held = {_lineage(die)[-1].position: die for die in _parameters(lineage[0])}
+        located = [_located(held.get(die.position), address) for die in declared]
+        return Signature(located, None)  # it may have lost its result, and DWARF would not say
     is_rust = language == _RUST
     parameters = [_parameter(die, is_rust) for die in declared]
     if language in _C and not any(die.has(_PROTOTYPED) for die in lineage):
@@ -125,6 +133,14 @@ def _parameter(die: Die, is_rust: bool) -> Parameter | None:
         return Parameter(None, 0, 0, words)
     integers = len({offset // 8 for offset, is_float in leaves if not is_float})
     return Parameter(None, integers, words - integers, words)
+
+
+def _located(die: Die | None, address: int) -> Parameter:
+    """A clone's parameter, which may have been moved, made a constant, or taken apart."""
+    kind, register = (_type_of(die), die.register_at(address)) if die else (None, None)
+    source = None if register is None else _SOURCES.get(register)
+    name = _scalar(kind) if kind and source is not None else None
+    return Parameter(name, source=source or 0)
 
 
 def _leaves(kind: Die | None, offset: int, depth: int) -> list[tuple[int, bool]] | None:

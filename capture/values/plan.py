@@ -12,7 +12,7 @@ from ptcap.capture.target.code_places import Place, Scope, resolve_functions
 from ptcap.capture.target.libraries import Image
 from ptcap.capture.values import recipes, spec
 from ptcap.capture.values.recipes import Signature
-from ptcap.elf import demangle
+from ptcap.elf.demangling import demangle, without_clone_marks
 from ptcap.errors import UsageError
 from ptcap.reader.session import layout
 from ptcap.reader.session.values import RESULT, Watched
@@ -42,10 +42,13 @@ class Hook(NamedTuple):
     is_given: bool = False  # whether the user gave its types
 
 
-def plan(specs: Sequence[str], scope: Scope) -> list[Hook]:
-    """Raises UsageError for a function that is not there, or whose types are not known."""
+def plan(specs: Sequence[str], scope: Scope, *, is_sparing: bool = False) -> list[Hook]:
+    """Raises UsageError for a function that is not there, or whose types are not known.
+
+    If it `is_sparing`, a function's clones are watched only where it has no other code.
+    """
     hooks: dict[tuple[str, int], Hook] = {}
-    for hook in (hook for text in specs for hook in _hooks(text.strip(), scope)):
+    for hook in (hook for text in specs for hook in _hooks(text.strip(), scope, is_sparing)):
         first = hooks.setdefault((hook.place.path, hook.place.offset), hook)
         if first.signature != hook.signature:
             raise UsageError(
@@ -76,28 +79,46 @@ def describe(hooks: Sequence[Hook], directory: Path) -> None:
     (directory / layout.WATCHED).write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
 
 
-def _hooks(text: str, scope: Scope) -> list[Hook]:
+def _hooks(text: str, scope: Scope, is_sparing: bool) -> list[Hook]:
     name = spec.name_in(text)
     found = resolve_functions(name, scope)
-    is_cpp = any(symbol.startswith("_Z") for _, _, symbol in found)
-    if name != text and is_cpp:  # its parameters may be those of its own name
-        whole, _, _ = text.partition("->")
-        named = [one for one in found if _tight(demangle(one[2])) == _tight(whole)]
-        declared = [_from_dwarf(place, image) for place, image, _ in named if whole == text]
-        if declared and all(declared):
-            pairs = zip(named, filter(None, declared), strict=True)
-            return [Hook(name, place, types, image) for (place, image, _), types in pairs]
+    if name != text and any(symbol.startswith("_Z") for _, _, symbol in found):
+        whole, _, _ = text.partition("->")  # its parameters may be those of its own name
+        named = [one for one in found if _tight(_source_name(one[2])) == _tight(whole)]
+        if whole == text and (hooks := _declared(name, named, is_sparing)):
+            return hooks
         found = named or found
-        if len({demangle(symbol) for _, _, symbol in found}) > 1:
+        if len({_source_name(symbol) for _, _, symbol in found}) > 1:
             raise UsageError(
                 f"{name} has several overloads, which cannot all have those types",
                 remedy=f"give one by its mangled name, such as {found[0][2]}",
             )
-    if given := spec.parse(text)[1]:
-        return [Hook(name, place, given, image, is_given=True) for place, image, _ in found]
-    return [
-        Hook(name, at, _signature(name, at, image, symbol), image) for at, image, symbol in found
+    own = [one for one in found if not _CLONE.search(one[2]) or _CLONE.search(name)]
+    if own and (given := spec.parse(text)[1]):
+        return [Hook(name, place, given, image, is_given=True) for place, image, _ in own]
+    hooks = [
+        Hook(name, at, _signature(name, at, image, symbol), image) for at, image, symbol in own
     ]
+    clones = [] if own and is_sparing else [one for one in found if one not in own]
+    hooks += _declared(name, clones, False) if name == text else []
+    if not hooks:
+        raise _unknown_clone(found[0][2])
+    return hooks
+
+
+def _declared(name: str, found: list[tuple[Place, Image, str]], is_sparing: bool) -> list[Hook]:
+    """With their types from DWARF, if it has them for all."""
+    own = [one for one in found if not _CLONE.search(one[2])]
+    hooks = []
+    for place, image, symbol in own if own and is_sparing else found:
+        if not (types := _from_dwarf(place, image, symbol)):
+            return []
+        hooks.append(Hook(name, place, types, image))
+    return hooks
+
+
+def _source_name(symbol: str) -> str:
+    return demangle(without_clone_marks(symbol))
 
 
 def _tight(text: str) -> str:
@@ -109,20 +130,27 @@ def _signature(name: str, place: Place, image: Image, symbol: str) -> Signature:
     standard = dict(map(spec.parse, _STANDARD.split(";"))).get(name.partition("@")[0])
     if standard and file.startswith(("libc.", "libc-", "ld-musl", "libpthread")):
         return standard
-    if _CLONE.search(symbol):
-        raise UsageError(
-            f"the compiler made {symbol}, which may not take the arguments of its source",
-            remedy=f"mark the function noipa, or give the copy's types: '{symbol}(long) -> long'",
-        )
-    if found := _from_dwarf(place, image):
+    if found := _from_dwarf(place, image, symbol):
         return found
+    if _CLONE.search(symbol):
+        raise _unknown_clone(symbol)
     raise UsageError(
         f"{file} has no DWARF that tells how {name} takes its arguments",
         remedy=f"build it with -g, or give the types, like '{name}(str, int) -> long'",
     )
 
 
-def _from_dwarf(place: Place, image: Image) -> Signature | None:
+def _unknown_clone(symbol: str) -> UsageError:
+    return UsageError(
+        f"the compiler made {symbol}, which may not take the arguments of its source",
+        remedy=f"build with -g and give no types, or give the copy's: '{symbol}(long) -> long'",
+    )
+
+
+def _from_dwarf(place: Place, image: Image, symbol: str) -> Signature | None:
     from ptcap.capture.values.dwarf_types import signature_at
 
-    return signature_at(image, image.elf.address_of(place.offset) or 0)
+    marks, address = set(_CLONE.findall(symbol)), image.elf.address_of(place.offset) or 0
+    if marks & {"part", "cold"}:
+        return None
+    return signature_at(image, address, is_clone=bool(marks))

@@ -26,6 +26,7 @@ class Parameter(NamedTuple):
     integers: int = 1
     floats: int = 0
     words: int = 1  # that it takes of the stack, if they are not all free, or if it takes none
+    source: int | None = None  # where it is known, and the ABI has no say
 
     @classmethod
     def of(cls, name: str) -> Parameter:
@@ -47,7 +48,9 @@ def locate(signature: Signature) -> list[tuple[str, int] | None]:
         if parameter is None:
             break
         fits = parameter.integers <= len(integers) and parameter.floats <= len(floats)
-        if fits and (parameter.integers or parameter.floats):
+        if parameter.source is not None:
+            source = parameter.source
+        elif fits and (parameter.integers or parameter.floats):
             source = (integers if parameter.integers else floats)[0]
             del integers[: parameter.integers], floats[: parameter.floats]
         else:

@@ -65,7 +65,7 @@ class ValuePlan(NamedTuple):
     def of(cls, specs: Sequence[str], target: Target) -> ValuePlan:
         """Raises UsageError for what breakpoints cannot do."""
         scope = Scope.of(target)
-        found = plan.plan(specs, scope)
+        found = plan.plan(specs, scope, is_sparing=True)
         for name, _, signature, _, is_given in found:
             if is_given and _within_registers(signature) != signature:
                 raise UsageError(

@@ -17,6 +17,7 @@ from ptcap.errors import UnavailableError
 
 DW_UT_COMPILE, DW_UT_SKELETON = 1, 4
 _DWARF_C_READ = 0
+_LOCATION, _FIRST_REGISTER = 0x02, 0x50  # DW_AT_location, and DW_OP_reg0
 _NO_SUPPLEMENT = c_void_p(-1)  # keeps libdw from looking for one by itself
 
 
@@ -104,6 +105,17 @@ class Die(ctypes.Array[c_uint64]):
         attribute, other = _Attribute(), Die()
         found = _lib.dwarf_attr(self, name, attribute) and _lib.dwarf_formref_die(attribute, other)
         return other if found else None
+
+    def register_at(self, address: int) -> int | None:
+        """DWARF's number for the register that holds the whole of a variable there."""
+        attribute, steps, count = _Attribute(), ctypes.POINTER(c_uint8)(), c_size_t()
+        results = byref(steps), byref(count), c_size_t(1)
+        if not _lib.dwarf_attr(self, _LOCATION, attribute):
+            return None
+        found = _lib.dwarf_getlocation_addr(attribute, c_uint64(address), *results)
+        if found != 1 or count.value != 1 or not 0 <= steps[0] - _FIRST_REGISTER < 32:
+            return None
+        return int(steps[0]) - _FIRST_REGISTER
 
     def has(self, name: int) -> bool:
         return bool(_lib.dwarf_hasattr(self, name))

@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from ptcap.elf.debug_files import DebugSearch, has_symbols
-from ptcap.elf.demangling import demangle, language_of, without_parameters
+from ptcap.elf.demangling import demangle, language_of, without_clone_marks, without_parameters
 from ptcap.elf.file import Elf, Symbol
 from ptcap.elf.go_functions import go_functions
 from ptcap.elf.jit_logs import read_perf_map
 from ptcap.elf.unnamed_functions import plt_stubs, unwound_ranges
 
 _KALLSYMS_LINE = re.compile(r"^([0-9a-f]+) ([tTwW]) (\S+)", re.MULTILINE)
+_PART = re.compile(r"\.(cold|part)\b")
 
 
 class SymbolTable:
@@ -100,6 +101,16 @@ class SymbolTable:
             for home in [self.at(address)]
         ]
 
+    def copies_of(self, name: str) -> list[Symbol]:
+        """The whole copies that the compiler made of the functions called `name`."""
+        return [
+            symbol
+            for symbol in self.symbols
+            if "." in symbol.name and not _PART.search(symbol.name)
+            if (whole := without_clone_marks(symbol.name)) != symbol.name
+            and name in (whole, *self._spellings_of(whole))
+        ]
+
     def aliases_of(self, symbol: Symbol) -> list[Symbol]:
         """Every symbol that starts where it does."""
         return self._by_address.get(symbol.address, [])
@@ -121,12 +132,15 @@ class SymbolTable:
         for symbol in self._aliases:
             if symbol.name.endswith("@plt"):
                 continue
-            plain = demangle(symbol.name.partition("@")[0], self.language)
-            whole = plain.endswith(")") and "(." in plain  # a part that the compiler split off
-            short = plain if whole else without_parameters(plain)
-            for spelling in {plain, short, short.removesuffix("[abi:cxx11]")} - {""}:
+            for spelling in self._spellings_of(symbol.name):
                 spellings.setdefault(spelling, []).append(symbol)
         return spellings
+
+    def _spellings_of(self, name: str) -> set[str]:
+        plain = demangle(name.partition("@")[0], self.language)
+        whole = plain.endswith(")") and "(." in plain  # a part that the compiler split off
+        short = plain if whole else without_parameters(plain)
+        return {plain, short, short.removesuffix("[abi:cxx11]")} - {""}
 
 
 def _preference(symbol: Symbol) -> tuple[bool, bool, int, int, str]:

@@ -164,9 +164,17 @@ def test_python_functions(tmp_path):
 
 def test_unknown_and_ambiguous_names():
     assert "nearest are work" in ptcap_command("calls", shapes().path, "wrok", status=2).stderr
+    with pytest.raises(ptcap.UsageError, match="nearest are shop::Till::add"):
+        decode.function_calls(shapes(), "add(char)")
     error = ptcap_command("calls", shapes().path, "add", status=2).stderr
     assert "'shop::Till::add(double)', 'shop::Till::add(int)'" in error
-    for name in ("shop::Till::add(int)", "Till::total", "shapes:total"):
+    for name in (
+        "shop::Till::add(int)",
+        "Till::add( int )",
+        "add(int)",
+        "Till::total",
+        "shapes:total",
+    ):
         assert decode.function_calls(shapes(), name).count == 1
 
 

@@ -88,6 +88,9 @@ def test_grep_parts_where_its_instructions_first_differ():
     own = decode.diff_paths(old, new).divergences
     assert {divergence.function.image.name for divergence in own} == {"grep"}
     assert own[0].rejoins
+    shown = ptcap_command("diff", "--path", old.path, new.path).stdout
+    offsets = {own[0].offset, own[0].old.offset, own[0].new.offset}
+    assert [f"grep+{offset:#x}" in shown for offset in offsets] == [True] * 3
 
 
 @given(st.lists(st.sets(st.integers(EXIT, 6), min_size=1, max_size=3), min_size=7, max_size=7))

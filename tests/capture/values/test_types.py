@@ -10,6 +10,14 @@ from ptcap.errors import UsageError
 from tests.capture.software.helpers import behaviour, record
 from tests.support import tool
 
+CLONED = """
+static __attribute__((noinline)) int fixed(int a, int b, double c, const char *d)
+{ return a * b + 2 * c + d[b]; }
+static __attribute__((noinline)) int split(const int *a, int unused, int b) { return *a * b; }
+const char *volatile text = "text";
+int main(int n, char **v) { int m = n + 6;
+  return fixed(17, n + 2, n / 2.0, text) + split(&m, n, n + 4) - 203; }
+"""
 CPP = """
 #include <string>
 #define KEPT __attribute__((noipa))
@@ -77,17 +85,18 @@ def test_refusals(flags, values, problem):
         record([behaviour("values.c", *flags), "types"], values=values)
 
 
-def test_a_clone_is_not_given_the_types_of_its_function(tmp_path):
+@pytest.mark.parametrize("compiler", ["gcc", "g++"])
+def test_a_clone_has_the_arguments_that_dwarf_locates(tmp_path, compiler):
     source, program = tmp_path / "clone.c", tmp_path / "clone"
-    source.write_text(
-        "static __attribute__((noinline)) int f(int a, int b) { return a * b; }\n"
-        "int main(int n, char **) { return f(0x11, n) != 0x11; }"
-    )
-    subprocess.run([tool("gcc"), "-O3", "-g", "-o", program, source], check=True)
-    with pytest.raises(UsageError, match=r"f\.constprop"):
-        record([program], values="f(int, int)")
-    with pytest.raises(UsageError, match="the compiler made"):
-        record([program], values="f.constprop.0")
+    source.write_text(CLONED)
+    subprocess.run([tool(compiler), "-O3", "-g", "-static", "-o", program, source], check=True)
+    session = record([program], values=["fixed", "split"])
+    calls = [decode.function_calls(session, name).calls[0] for name in ("fixed", "split")]
+    assert ["constprop" in calls[0].function.name, "isra" in calls[1].function.name] == [True] * 2
+    assert (calls[0].arguments, calls[0].result) == ((None, 3, 0.5, "text"), None)
+    assert (calls[1].arguments, calls[1].result) == ((None, None, 5), None)
+    with pytest.raises(UsageError, match=r"the compiler made .*fixed.*\.constprop"):
+        record([program], values="fixed(int, int) -> int")
 
 
 def test_cpp(tmp_path):

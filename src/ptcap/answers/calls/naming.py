@@ -103,9 +103,12 @@ class Wanted:
         if function.name == self._name:
             return 3
         bare = bare_name(function.name)
-        if self._name in (lasting_name(function.name), bare):
+        name, full = _tight(self._name), _tight(lasting_name(function.name))
+        if self._name == bare or name == full:
             closeness = 3
-        elif bare.endswith((f"::{self._name}", f".{self._name}", f"/{self._name}")):
+        elif bare.endswith((f"::{self._name}", f".{self._name}", f"/{self._name}")) or (
+            "(" in name and full.endswith(f"::{name}") and bare.endswith(bare_name(self._name))
+        ):
             closeness = 2
         else:
             return 0
@@ -114,13 +117,18 @@ class Wanted:
     def _unknown(self, functions: list[Function]) -> UsageError:
         names = {bare_name(function.name): None for function in functions}
         by_last = {re.split(r"::|\.", name)[-1]: name for name in names} | {n: n for n in names}
-        near = [by_last[name] for name in difflib.get_close_matches(self._name, by_last, 5)]
-        near += [name for name in names if self._name.lower() in name.lower()][:5]
+        own = bare_name(self._name) or self._name
+        near = [by_last[name] for name in difflib.get_close_matches(own, by_last, 5)]
+        near += [name for name in names if own.lower() in name.lower()][:5]
         remedy = "`ptcap report --inline --limit 0` lists those that did"
         return UnknownFunctionError(
             f"no function named {self._text!r} ran",
             remedy=f"the nearest are {_listed(dict.fromkeys(near))}" if near else remedy,
         )
+
+
+def _tight(name: str) -> str:
+    return "".join(name.split())
 
 
 def _unique_names(functions: set[Function]) -> list[str]:

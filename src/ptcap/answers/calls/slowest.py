@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 TYPICAL_CALLS = 9  # of the sample, those nearest to the median stand for a typical call
 UNUSUAL = 2  # times the median
+# Nanoseconds of waiting that weigh as much as an instruction, which takes about one. Under a tracer
+# any system call may seem to wait for milliseconds, and that must not hide a long computation.
+SOFTWARE_INSTRUCTION = 30
 _INSTRUCTIONS, _WAITED, _TIME = range(3)
 
 
@@ -145,6 +148,7 @@ class _Summary:
         self._counted = counted
         self._values = CallValues(session)
         self._is_known = True, has_waits(session), has_hardware_time(session)
+        self._instruction_time = 1 if session.is_hardware else SOFTWARE_INSTRUCTION
         self._count = sum(thread.whole for thread in counted.threads)
         self._distributions = [self._distribution(measure) for measure in range(3)]
         self._medians = [spread.p50 if spread else 0 for spread in self._distributions]
@@ -267,9 +271,9 @@ class _Summary:
         return kept.cost[_WAITED] >= UNUSUAL * self._medians[_WAITED] + LEAST_SOFTWARE_WAIT
 
     def _likeliest_measure(self, kept: _Kept) -> int:
-        """An instruction takes about a nanosecond."""
         instructions, waited, _ = (c - m for c, m in zip(kept.cost, self._medians, strict=True))
-        return _WAITED if self._has_long_wait(kept) and waited > instructions else _INSTRUCTIONS
+        is_longer = waited > instructions * self._instruction_time
+        return _WAITED if self._has_long_wait(kept) and is_longer else _INSTRUCTIONS
 
     def _typical_tree(self, measure: int) -> Tree:
         if measure not in self._typical:

@@ -33,6 +33,8 @@ class Way:
     position: Position
     function: Function | None
     source: SourceLine | None
+    offset: int | None = None
+    """In the function's image."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Divergence:
     count: int
     old: Way
     new: Way
+
+    @property
+    def offset(self) -> int | None:
+        """Of the branch, in the function's image."""
+        return self.stack[0].place.offset if self.stack[0].place else None
 
 
 @dataclass(frozen=True)
@@ -164,7 +171,7 @@ class _Run:
         if not graph:
             return Way(Position(tid, instructions), None, None)
         place = Places(self._context, 0, 0, True).within(0, self._branches.regions[graph], offset)
-        return Way(Position(tid, instructions), place.function, place.source)
+        return Way(Position(tid, instructions), place.function, place.source, place.offset)
 
     def stack_before(self, position: Position) -> list[Frame]:
         self._cursor = self._cursor or Cursor(self._context.session, tid=position.tid)

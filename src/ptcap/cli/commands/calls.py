@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ptcap import decode
+from ptcap.answers.calls.naming import is_part, lasting_name
 from ptcap.cli import _decoding, _page, _show
 from ptcap.cli._decoding import duration
 from ptcap.cli._progress import progress
@@ -131,13 +132,17 @@ def command(
         options = f" --tid {tid}" * (tid is not None) + " --inline" * inline
         again = f"ptcap calls {_show.quoted(path)} {shlex.quote(function)}{options}"
         hint = f"{again} --number {first}" if first else ""
-    missing += _wait_notes(session, found) + ([written] if html else [])
+    missing += _caveats(session, found) + ([written] if html else [])
     _show.echo_lines([*lines, "", *missing, *([f"next    {hint}"] if hint else [])])
 
 
-def _wait_notes(session: Session, found: FunctionCalls) -> list[str]:
+def _caveats(session: Session, found: FunctionCalls) -> list[str]:
     is_inflated = bool(found.waited and found.waited.max and not session.is_hardware)
-    return ["waits in a software trace include the tracer's time at each system call"] * is_inflated
+    notes = [
+        "waits in a software trace include the tracer's time at each system call"
+    ] * is_inflated
+    merged = "an inlined call that skips its known entry counts with the one before it"
+    return notes + [merged] * (found.function.kind == "inline")
 
 
 def _write_page(
@@ -146,7 +151,7 @@ def _write_page(
     title = f"{plural(found.count, 'call')} of {_decoding.label(found.function, NAME_WIDTH)}"
     facts = [f"{found.cut_short:,} more cut short"] * bool(found.cut_short)
     facts += [_page.title_of(session), "Intel PT" if session.is_hardware else "software trace"]
-    return _page.write(path, data, title, facts, missing + _wait_notes(session, found))
+    return _page.write(path, data, title, facts, missing + _caveats(session, found))
 
 
 def _summary_lines(found: FunctionCalls, sort: str | None) -> list[str]:
@@ -219,7 +224,8 @@ def _cause(call: Call) -> str:
     if not call.cause:
         own = "(its own system calls)" if call.cause_of == "waited" else "(its own code)"
         return own if call.cause_of else "(nothing unusual)"
-    names = [shorten(function.name, CAUSE_NAME_WIDTH) for function in call.cause]
+    whole = (f.name if is_part(f.name) else lasting_name(f.name) for f in call.cause)
+    names = [shorten(name, CAUSE_NAME_WIDTH) for name in whole]
     if len(names) > LONGEST_CAUSE:
         names[LONGEST_CAUSE // 2 : -(LONGEST_CAUSE // 2)] = ["..."]
     return " > ".join(names)

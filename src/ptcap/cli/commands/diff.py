@@ -18,7 +18,7 @@ from ptcap.reader.session.directory import Session, load
 from ptcap.text import plural
 
 if TYPE_CHECKING:
-    from ptcap.decode import Change, CostDiff, Divergence, Gaps, PathDiff, SourceLine, Way
+    from ptcap.decode import Change, CostDiff, Divergence, Gaps, PathDiff, Way
 
 LISTED = 20
 NAME_WIDTH = 80
@@ -227,9 +227,9 @@ def _path_lines(paths: PathDiff, everything: bool) -> list[str]:
         return ["the runs did not part in what could be compared"]
     lines = [f"the runs part at {plural(paths.count, 'place')}"]
     for divergence in paths.divergences:
-        where = _place(divergence.function.name, divergence.source)
+        where = _place(divergence)
         times = f"{divergence.count:,} times, " * (divergence.count > 1)
-        names = [shorten(name, STACK_NAME_WIDTH) for name in _stack(divergence)]
+        names = [shorten(name, STACK_NAME_WIDTH) for name in _own(_stack(divergence))]
         if len(names) > LONGEST_STACK:
             names[LONGEST_STACK // 2 : -LONGEST_STACK // 2] = ["..."]
         lines += [
@@ -246,15 +246,26 @@ def _path_lines(paths: PathDiff, everything: bool) -> list[str]:
     return lines
 
 
-def _place(name: str, source: SourceLine | None) -> str:
-    return shorten(name, NAME_WIDTH) + (
-        f"  {Path(source.file).name}:{source.line}" if source else ""
-    )
+def _place(place: Divergence | Way) -> str:
+    function, source, offset = place.function, place.source, place.offset
+    assert function
+    name = shorten(function.name, NAME_WIDTH)
+    if source:
+        return f"{name}  {Path(source.file).name}:{source.line}"
+    return name if offset is None else f"{name}  at {function.image.name}+{offset:#x}"
 
 
 def _way(side: str, way: Way) -> str:
-    then = f"goes to {_place(way.function.name, way.source)}" if way.function else "ends"
+    then = f"goes to {_place(way)}" if way.function else "ends"
     return f"  {side}    {then}, after {plural(way.position.instructions, 'instruction')}"
+
+
+def _own(stack: list[str]) -> list[str]:
+    """Without the frames that start a stripped program, or one in Rust."""
+    for at, name in enumerate(stack[:-1]):
+        if name == "__libc_start_call_main" or "__rust_begin_short_backtrace" in name:
+            return stack[at + 1 :]
+    return stack
 
 
 def _stack(divergence: Divergence) -> list[str]:
@@ -287,6 +298,8 @@ def _place_json(place: Divergence | Way) -> dict[str, object]:
         "function": function.name if function else None,
         "file": source.file if source else None,
         "line": source.line if source else None,
+        "image": function.image.filename if function else None,
+        "offset": place.offset,
     }
 
 
