@@ -49,7 +49,7 @@ class ValueSearch:
         for holder in self._holders():
             is_result = self._head(holder)[3] >= RESULT
             for call in self._calls_ending_at(holder) if is_result else [holder]:
-                if call not in seen and (found := self._check(call, is_result)):
+                if call not in seen and (found := self._check(call)):
                     seen.add(call)
                     yield found
 
@@ -93,17 +93,19 @@ class ValueSearch:
             if records[starts[index] + HEAD.size - len(word) : starts[index] + HEAD.size] == word:
                 yield starts[index]
 
-    def _check(self, call: Place, is_in_result: bool) -> Found | None:
+    def _check(self, call: Place) -> Found | None:
         key, _, _, number, _ = self._head(call)
         if not (values := self._recorded.values(number, call)):
             return None
         watched = self._watched[number]
-        took = any(map(self._is_it, watched.arguments, values.arguments))
-        returned = self._is_it(watched.result, values.result)
-        if isinstance(self._value, int) and "str" in self._forms and self._value >> 16:
-            # A string stands in the place of its address, which only its record has.
-            returned |= is_in_result and watched.result == "str"
-            took |= "str" in watched.arguments and self._forms["str"] in self._recorded.body(call)
+        types, held = [*watched.arguments, watched.result], [*values.arguments, values.result]
+        # A string stands in the place of its address, which only the word has.
+        words = self._recorded.words(number, call)
+        *taken, returned = (
+            self._is_it(name, value) or (name == "str" and word == self._value)
+            for name, value, word in zip(types, held, words, strict=True)
+        )
+        took = any(taken)
         return Found(number, call, key, values, took, returned) if took or returned else None
 
     def _is_it(self, name: str | None, value: Value) -> bool:

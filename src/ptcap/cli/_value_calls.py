@@ -10,6 +10,7 @@ from ptcap import decode
 from ptcap.cli import _stacks
 from ptcap.errors import UsageError
 from ptcap.reader.session import layout
+from ptcap.text import plural
 
 if TYPE_CHECKING:
     from ptcap.answers.crash import CrashSite
@@ -53,15 +54,19 @@ def of_crash(session: Session, site: CrashSite) -> list[Answer]:
     used = site.operands.registers if site.operands else {}
     given = pointers_given(session, site.thread.tid, site.thread.stack) if site.thread else {}
     others = {name: registers[name] for name in _GENERAL if name in registers}
-    answers: dict[int, Answer] = {}
+    tried: set[int] = set()
+    found: list[Answer] = []
     for held, remark in (used, ""), (given, ""), (others, ", which the instruction did not use"):
         for name, value in held.items():
-            if value >= _LOWEST_POINTER and value not in answers:
+            if value >= _LOWEST_POINTER and value not in tried and len(found) < CRASH_VALUES:
+                tried.add(value)
                 answer = _answer(session, value, name, CRASH_CALLS, site.crash.pid, None)
-                answers[value] = answer._replace(remark=remark if site.operands else "")
-        if found := [answer for answer in answers.values() if answer.calls]:
-            return found[:CRASH_VALUES]
-    return []
+                found += (
+                    [answer._replace(remark=remark * bool(site.operands))] if answer.calls else []
+                )
+        if found:
+            break
+    return found
 
 
 def lines(session: Session, answer: Answer) -> list[str]:
@@ -74,7 +79,7 @@ def lines(session: Session, answer: Answer) -> list[str]:
     subject += f" ({name} at the crash{remark})" if name else ""
     if not calls:
         return [f"no recorded call took or returned {subject}"]
-    which = f"the last {len(calls)} calls" if has_more else "the calls"
+    which = f"the last {plural(len(calls), 'call')}" if has_more else "the calls"
     found = [f"{which} that took or returned {subject}, oldest first"]
     for call in calls:
         process = f" of process {call.pid}" * (call.pid != call.tid)

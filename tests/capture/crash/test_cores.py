@@ -42,7 +42,7 @@ def gdb(core, *commands):
 
 def values_in(core, expressions):
     said = gdb(core, *(f"print {expression}" for expression in expressions))
-    assert "warning" not in said, said
+    assert not re.search("warning: (?!Source file)", said), said
     found = re.findall(r"(?m)^(?:\$\d+ = (.*)|Cannot access memory.*)", said)
     return dict(zip(expressions, found, strict=True))
 
