@@ -217,7 +217,7 @@ uint32_t translate_block(struct unit *unit, const struct block *block)
 {
     const struct instruction *last = &block->instructions[block->count - 1];
     struct pending_branch exits[MOST_BRANCHES + 1];
-    uint32_t offset = unit->header->used;
+    uint32_t offset = open_block(unit);
     bool goes_on = last->kind <= COUNTED;
 
     unit->start = block->instructions->ip;

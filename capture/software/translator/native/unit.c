@@ -2,7 +2,10 @@
 
 enum { LINKED = 0xe9, UNLINKED = 0xb9 };
 
-#define NEXT_LINK (EXIT_END - EXIT_LINK) /* the same in each template that has a link */
+/* After each link's template stands the offset of the link before, and then of a private block. */
+#define NEXT_LINK (EXIT_END - EXIT_LINK)
+#define BLOCK_OF_LINK (NEXT_LINK + 4)
+#define IS_RETIRED (-1) /* a byte before each private block */
 #define FEWEST_ENTRIES 1024
 
 static uint32_t get32(const uint8_t *at)
@@ -153,11 +156,22 @@ static void switch_on(struct unit *unit, uint8_t *link, uint32_t block)
     __atomic_store_n(link, LINKED, __ATOMIC_RELEASE);
 }
 
+uint32_t open_block(struct unit *unit)
+{
+    if (unit->header->kind == PRIVATE) {
+        APPEND(unit, false);
+        unit->block = unit->header->used;
+    }
+    return unit->header->used;
+}
+
 void add_link(struct unit *unit, uint8_t *link, uint64_t ip)
 {
     struct entry *entry = find_or_add(unit, ip);
 
     append32(unit, entry ? entry->link : 0);
+    if (unit->header->kind == PRIVATE)
+        append32(unit, unit->block);
     if (!entry)
         return;
     entry->link = link - unit->memory;
@@ -174,6 +188,7 @@ uint32_t append_landing(struct unit *unit, uint64_t ip, bool block_follows)
 {
     bool is_private = unit->header->kind == PRIVATE;
 
+    unit->block = 0; /* a landing is never retired */
     append(unit, &ip, sizeof ip);
     append32(unit, *bucket_of(unit, ip));
     uint32_t offset = unit->header->used;
@@ -237,9 +252,19 @@ void retire_block(struct unit *unit, uint64_t ip)
 
     if (!entry || !entry->block)
         return;
+    unit->memory[entry->block + IS_RETIRED] = true;
     entry->block = 0;
-    for (uint32_t link = entry->link; link; link = get32(unit->memory + link + NEXT_LINK))
-        __atomic_store_n(unit->memory + link, UNLINKED, __ATOMIC_RELEASE);
+    for (uint8_t *chain = (uint8_t *)&entry->link; get32(chain);) {
+        uint8_t *link = unit->memory + get32(chain);
+        uint32_t block = get32(link + BLOCK_OF_LINK);
+
+        __atomic_store_n(link, UNLINKED, __ATOMIC_RELEASE);
+        if (block &&
+            unit->memory[block + IS_RETIRED]) /* or each rewrite would lengthen the chain */
+            put32(chain, get32(link + NEXT_LINK));
+        else
+            chain = link + NEXT_LINK;
+    }
 }
 
 const struct piece *piece_at(const struct unit *unit, uint32_t offset)

@@ -33,7 +33,7 @@ struct header {
 struct entry {
     uint64_t key;   /* the address plus 1, or 0 in a free place */
     uint32_t block; /* its translation, or 0 */
-    uint32_t link; /* the newest link to it. After each link stands the offset of the one before. */
+    uint32_t link;  /* the newest link to it */
 };
 
 /* What the code from `offset` to the next piece stands for. */
@@ -55,6 +55,7 @@ struct unit {
     PyObject *blocks, *pieces; /* bytearrays of entries and of pieces */
     bool failed;
 
+    uint32_t block;    /* the offset of the private block being made, or 0 */
     uint64_t start;    /* of the block being made, */
     unsigned branches; /* and its path so far */
     bool taken;
@@ -100,6 +101,9 @@ void point(struct unit *unit, uint8_t *displacement, uint32_t offset);
 
 /* Appends code that puts an address in one of the first eight registers. */
 void load_address(struct unit *unit, unsigned number, uint64_t ip);
+
+/* Appends what comes before a block, and returns its offset. */
+uint32_t open_block(struct unit *unit);
 
 /* `link` is in the template that has just been appended. */
 void add_link(struct unit *unit, uint8_t *link, uint64_t ip);
