@@ -11,11 +11,11 @@ from ptcap.capture.backend import Findings, Job
 from ptcap.capture.host import explain_ptrace_denial
 from ptcap.capture.options import Mode, Options
 from ptcap.capture.software.code.address_space import Watchlist
+from ptcap.capture.software.notices import Notices
 from ptcap.capture.software.output._native import PSB_PERIOD
 from ptcap.capture.software.output.files import Output
 from ptcap.capture.software.thread import CODE_SEGMENT_64
 from ptcap.capture.software.tracing.loop import PtraceLoop
-from ptcap.capture.software.tracing.notices import Notices
 from ptcap.capture.software.tracing.syscalls import gains_privilege
 from ptcap.capture.software.translator.disk_cache import DiskCache
 from ptcap.capture.software.translator.library import Library

@@ -1,4 +1,4 @@
-"""The ptrace loop: takes each stop of each thread, and decides how the thread goes on."""
+"""The ptrace loop: takes each stop of each thread, and makes its state the program's own."""
 
 from __future__ import annotations
 
@@ -12,12 +12,9 @@ from ptcap.capture.backend import Job
 from ptcap.capture.host._native import read_tsc
 from ptcap.capture.software.code.address_space import Watchlist
 from ptcap.capture.software.code.mapped_files import MappedFiles
+from ptcap.capture.software.notices import Notices
 from ptcap.capture.software.output.files import Output
 from ptcap.capture.software.thread import (
-    ALIGNMENT_CHECK_FLAG,
-    CODE_SEGMENT_64,
-    NO_SYSCALL,
-    TRAP_FLAG,
     Child,
     InCache,
     InSyscall,
@@ -26,15 +23,15 @@ from ptcap.capture.software.thread import (
 )
 from ptcap.capture.software.tracing import interruptions, seccomp, signals, stepper, syscalls
 from ptcap.capture.software.tracing.departures import Departures
+from ptcap.capture.software.tracing.dispatch import Dispatcher
 from ptcap.capture.software.tracing.new_tasks import NewTasks
-from ptcap.capture.software.tracing.notices import Notices
 from ptcap.capture.software.tracing.stop_all import Hold
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.syscalls import AS_ROOT, GRACE, ON_HARDWARE, Obstacle
 from ptcap.capture.software.tracing.tasks import Tasks
 from ptcap.capture.software.tracing.timestamps import PERIOD, Timestamps
 from ptcap.capture.software.translator import recovery
-from ptcap.capture.software.translator.engine import Translator, is_gated
+from ptcap.capture.software.translator.engine import Translator
 from ptcap.capture.software.translator.library import Library
 from ptcap.capture.software.translator.recovery import At
 from ptcap.capture.target import ptrace
@@ -50,7 +47,6 @@ _OPTIONS = (
 )
 _TURN = 0.02  # seconds of work before the supervisor gets a look in
 _EXECVE = InSyscall(syscalls.EXECVE, (0,) * 6)
-_STEPPING_FLAGS = TRAP_FLAG | ALIGNMENT_CHECK_FLAG  # they would act on the translator's code too
 
 
 class PtraceLoop:
@@ -59,12 +55,10 @@ class PtraceLoop:
     def __init__(
         self, job: Job, output: Output, watch: Watchlist, library: Library, notices: Notices
     ) -> None:
-        self.triggered = False
         self.threads: dict[int, Thread] = {}
-        self.hold = Hold(self.threads, self._proceed)
+        self.hold = Hold(self.threads, lambda thread: self._proceed(thread))
         self._target, self._output, self._notices = job.target, output, notices
         self._crashes = job.crashes
-        self._translate = job.options.engine != "step"
         self._stops = stops = StopQueue()
         self._new_tasks = NewTasks(stops, self.threads, notices)
         follows_forks = job.target.mode != "region"
@@ -75,12 +69,20 @@ class PtraceLoop:
         self.departures = Departures(
             self.threads, stops, self.hold, self._tasks, self._translator, self._repairs
         )
+        translate = job.options.engine != "step"
+        self._dispatcher = Dispatcher(
+            self.threads, self.hold, self.departures, self._translator, notices, translate=translate
+        )
+        self._proceed: Callable[[Thread], None] = self._dispatcher.proceed
         self._timestamps = Timestamps(self.threads, output)
         self._postponed: set[Thread] = set()
         self._unvetted: set[int] = set()
         self._wait = GRACE  # seconds for which the next stop is waited for
         self._last_event = (0, 0)
-        self._settled: Thread | None = None  # whose state is sound, whatever fails meanwhile
+
+    @property
+    def triggered(self) -> bool:
+        return self._dispatcher.triggered
 
     def start(self) -> None:
         target = self._target
@@ -155,7 +157,7 @@ class PtraceLoop:
         What needs memory or files is done while a thread is settled. Any other may be half way
         between two states, and must not run on like that.
         """
-        settled, (tid, status) = self._settled, self._last_event
+        settled, (tid, status) = self._dispatcher.settled, self._last_event
         if tid == self._target.pid and not os.WIFSTOPPED(status):
             self._target.reaped(status)
         for thread in list(self.threads.values()):
@@ -194,7 +196,7 @@ class PtraceLoop:
             self._new_tasks.release_orphans()
         if self.hold.actions:
             self.hold.act_if_stopped()
-        self._settled = None
+        self._dispatcher.settled = None
 
     def _signal_stop(self, thread: Thread, number: int) -> None:
         thread.load()
@@ -262,7 +264,7 @@ class PtraceLoop:
         if isinstance(call := thread.state, InSyscall):
             thread.state, was_nudged, thread.nudged = None, thread.nudged, False
             self._repairs.returned(thread, suspect=was_nudged)
-            self._settled = thread
+            self._dispatcher.settled = thread
             syscalls.after(thread, call)
         else:
             self._entered_syscall(thread)
@@ -281,9 +283,9 @@ class PtraceLoop:
             thread.log.resume(regs.rip - 2, regs.rsp)  # if the kernel has restarted the call
             thread.log.enter_kernel()
         thread.signals.restore_mask()
-        self._settled = thread
+        self._dispatcher.settled = thread
         if obstacle := syscalls.before(thread, call):
-            self._yield_to(thread, obstacle)
+            self._dispatcher.yield_to(thread, obstacle)
 
     def _cloned(self, parent: Thread, *, vfork: bool) -> None:
         tid, flags = ptrace.task_of_event(parent.tid), syscalls.clone_flags(parent)
@@ -314,7 +316,9 @@ class PtraceLoop:
             return self._stops.put_back(tid, status)
         child.load()
         inherit = self._translator.inherit
-        self._with_memory(child, lambda: inherit(child, parent.process, call.cache_changes))
+        self._dispatcher.with_memory(
+            child, lambda: inherit(child, parent.process, call.cache_changes)
+        )
         return self._proceed(child)
 
     def _executed(self, pid: int) -> None:
@@ -360,97 +364,11 @@ class PtraceLoop:
         elif thread and thread.pid == target.pid and not self._tasks.is_running(target.pid):
             target.reaped(status)
 
-    def _proceed(self, thread: Thread) -> None:
-        """Send on a stopped thread whose registers are the program's own."""
-        regs = thread.regs
-        if self.hold.actions and self.hold.concerns(thread):
-            self.hold.parked[thread.tid] = thread
-        elif self.departures.includes(thread):
-            self.departures.detach(thread)
-        elif thread.recheck and not thread.state:
-            thread.recheck = False
-            thread.store()
-            ptrace.interrupt(thread.tid)
-            ptrace.resume(thread.tid)
-        elif thread.state or interruptions.is_pending(regs):
-            thread.store()
-            ptrace.run_to_syscall(thread.tid)
-        elif thread.repair or not thread.recorded:
-            self._return_from_call(thread)
-        elif regs.cs != CODE_SEGMENT_64:
-            self._yield_to(thread, Obstacle("runs 32-bit code", ON_HARDWARE))
-            self._proceed(thread)
-        elif regs.rip in thread.process.space.triggers:
-            self.triggered = True
-            self.departures.of_everyone()
-            self._proceed(thread)
-        else:
-            self._run(thread)
-
-    def _return_from_call(self, thread: Thread) -> None:
-        """Any repair is over, and no later stop may take it up again."""
-        if thread.repair:
-            thread.repair, thread.regs.orig_rax, thread.changed = None, NO_SYSCALL, True
-        if thread.recorded:
-            self._proceed(thread)
-        else:
-            thread.store()
-            ptrace.run_to_syscall(thread.tid)
-
-    def _run(self, thread: Thread) -> None:
-        """Give the thread to one of the engines."""
-        regs, self._settled = thread.regs, thread
-        if thread.signals.postponed and time.monotonic() > thread.signals.grace_ends:
-            thread.signals.restore_mask()
-        in_place = regs.rip == thread.step_at or regs.eflags & _STEPPING_FLAGS
-        translate = self._translate and thread.process.translating and not in_place
-        if translate and self._with_memory(thread, lambda: self._translator.make_room(thread)):
-            self._proceed(thread)
-            return
-        thread.step_at = None
-        thread.log.resume(regs.rip, regs.rsp)
-        if in_place and is_gated(thread):
-            self._log_values(thread)
-            thread.store()
-            ptrace.run_to_syscall(thread.tid)
-        elif not (translate and self._translator.enter(thread)):
-            self._log_values(thread)
-            self._settled = None
-            stepper.start(thread)
-
-    def _log_values(self, thread: Thread) -> None:
-        if thread.process.space.hooks.entries:
-            from ptcap.capture.software.tracing.values import log_values
-
-            log_values(thread)
-
-    def _with_memory(self, thread: Thread, action: Callable[[], bool | None]) -> bool | None:
-        try:
-            return action()
-        except ProcessLookupError:
-            raise
-        except OSError as error:
-            self._yield_to(thread, Obstacle(f"cannot be given a code cache ({error.strerror})"))
-            return True
-
-    def _yield_to(self, cause: Thread, obstacle: Obstacle) -> None:
-        thread = self.threads.get(obstacle.tid or cause.tid)
-        if not thread or self.departures.includes(thread):
-            return
-        process = thread.process
-        if obstacle.remedy:
-            self._notices.let_go(thread, obstacle)
-            self.departures.of_process(thread.pid, cause)
-        elif self._translate and process.translating:
-            process.translating = False
-            self._notices.single_stepped(thread, obstacle)
-            self.hold(lambda: self._translator.remove(process), process.space.pids)
-
     def _vet(self, thread: Thread) -> None:
         self._unvetted.remove(thread.tid)
         if obstacle := syscalls.confine(thread, seccomp.allowance_of_running(thread.tid)):
-            self._yield_to(thread, obstacle)
+            self._dispatcher.yield_to(thread, obstacle)
 
     def _found_rseq(self, tid: int, name: str) -> None:
         reason = f"has restartable sequences, in {name}, which only run natively"
-        self._yield_to(self.threads[tid], Obstacle(reason, ON_HARDWARE))
+        self._dispatcher.yield_to(self.threads[tid], Obstacle(reason, ON_HARDWARE))

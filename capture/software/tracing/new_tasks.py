@@ -7,8 +7,8 @@ import os
 import signal
 from collections.abc import Mapping
 
+from ptcap.capture.software.notices import Notices
 from ptcap.capture.software.thread import Child, Thread
-from ptcap.capture.software.tracing.notices import Notices
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.target import procfs, ptrace
 from ptcap.reader.problems import Problem
