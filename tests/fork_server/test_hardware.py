@@ -34,7 +34,7 @@ def test_outcomes_are_those_of_the_software_backend(tmp_path):
     assert all(outcome.complete for outcome in found)
     assert len({outcome.bitmap for outcome in found}) == len(set(INPUTS))
     (event,), (ranges,) = [entry for entry in pmu.log("open") if entry.inherit], pmu.log("filter")
-    assert (event.config, event.kernel, ranges.text.count("filter")) == (0x2801, 0, 1)
+    assert (event.config, event.kernel, ranges.text.count("filter")) == (0x3002801, 0, 1)
 
 
 def test_edges_are_those_of_a_full_recording(tmp_path):
@@ -123,11 +123,9 @@ def _flood(server):
 
 @pytest.mark.parametrize("persistent", [None, FUNCTION])
 def test_lost_trace_is_never_a_dull_input(tmp_path, persistent):
-    inputs = [b"w", b"o", b"w", _flood, b"w", b"w!", b"w"]
+    inputs = [b"w", b"o", b"w", _flood, b"w"]
     found, pmu = on_hardware(tmp_path, inputs, {"lossy": True}, persistent=persistent)
-    # A persistent child's trace cannot be taken up again before its next PSB.
-    is_found_again = not persistent
-    assert [o.complete for o in found] == [True, False, True, False, *[is_found_again] * 2, True]
+    assert [o.complete for o in found] == [True, False, True, False, True]
     assert found[0] == found[2] == found[-1]
     assert pmu.log("restart")
 
@@ -153,7 +151,7 @@ def test_code_that_runs_out_of_sight_is_not_complete(tmp_path, pmu, letter):
     """On another CPU, as a new program, or after an exec that an old kernel goes on tracing."""
     if letter == b"m" and os.cpu_count() < 2:
         missing("there is only one CPU")
-    found, _ = on_hardware(tmp_path, [b"w", letter, b"w"], pmu)
+    found, _ = on_hardware(tmp_path, [b"w", letter, b"w"], pmu, persistent=FUNCTION)
     assert [outcome.complete for outcome in found] == [True, False, True]
     assert found[0] == found[2]
 

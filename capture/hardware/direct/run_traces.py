@@ -37,8 +37,7 @@ from ptcap.reader.perfdata.records import AUX_PARTIAL, AUX_TRUNCATED
 
 LONGEST_TRACE = 64 * MIB  # of one run: some 400 million branches
 
-# Decoding can start again only at a PSB, so they come as often as the CPU can make them.
-_OPTIONS = Options(preset="coverage", pt="psb_period=0")
+_OPTIONS = Options(preset="coverage")
 _LARGEST_RECORD = 4200  # an MMAP2 with the longest path
 _HEADER, _AUX, _TIMES = struct.Struct("<IHH"), struct.Struct("<8xQQQ"), struct.Struct("<8xQQ")
 _INODE, _FILENAME = struct.Struct("<48xQ"), 72  # in an MMAP2
@@ -91,8 +90,8 @@ class RunTraces:
         ):
             self._is_cut = True
 
-    def finish(self) -> tuple[bytearray, bool, bool]:
-        """The run's trace, whether some is lost, and whether wanted code may have run untraced.
+    def finish(self) -> tuple[bytearray, bool]:
+        """The run's trace, and whether it has all that ran of the wanted code.
 
         A persistent child may still be running: only disabling makes the CPU give up its trace.
         """
@@ -111,7 +110,7 @@ class RunTraces:
                 has_strayed |= self._is_wanted(record)
             elif kind == RecordType.COMM:
                 has_strayed |= bool(misc & _MISC_COMM_EXEC)
-        result = self._trace, self._is_cut, has_strayed
+        result = self._trace, not (self._is_cut or has_strayed)
         self._trace, self._records, self._is_cut = bytearray(), bytearray(), False
         return result
 

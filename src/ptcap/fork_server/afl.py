@@ -13,6 +13,7 @@ import resource
 import signal
 import stat
 import sys
+from typing import TYPE_CHECKING
 
 from ptcap.capture.caller.fork import ForkedSupervisor
 from ptcap.capture.forking import memory
@@ -21,11 +22,13 @@ from ptcap.capture.forking.messages import Serve
 from ptcap.errors import UsageError
 from ptcap.fork_server.runs import Runs
 
+if TYPE_CHECKING:
+    from ptcap.fork_server.loss_marks import LossMarks
+
 ORDERS, REPORTS = 198, 199  # FORKSRV_FD, and the next
 BITMAP_ID, INPUT_ID = "__AFL_SHM_ID", "__AFL_SHM_FUZZ_ID"
 
 _ENABLED, _MAP_SIZE, _SHARED_INPUT = 0x8000_0001, 0x4000_0000, 0x0100_0000  # FS_OPT_
-_IPC_STAT, _SEGMENT_SIZE = 2, 6  # the word that is shm_segsz
 
 
 def serve(request: Serve) -> int:
@@ -64,47 +67,46 @@ def _hand_over(request: Serve) -> None:
 
 def _relay(request: Serve) -> None:
     """The hardware's trace has to be decoded before AFL hears that a run is over."""
-    from ptcap.fork_server import loss_marks
-
-    counters, size = _attach(request.bitmap_id), memory.BITMAP_SIZE + loss_marks.COUNTERS
-    if len(counters) < size:
-        raise UsageError(
-            f"AFL's bitmap has {len(counters):,} counters, and the hardware needs {size:,}",
-            remedy=f"set AFL_MAP_SIZE={size}",
-        )
-    bitmap, shared = counters[: memory.BITMAP_SIZE], memoryview(b"")
-    if request.input_id is not None:
-        shared = _attach(request.input_id)
-    marks = loss_marks.LossMarks(counters[len(bitmap) : size], request.command.argv[1:], shared)
+    bitmap = _attach(request.bitmap_id, memory.BITMAP_SIZE)
     with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
-        _greet(request, size)
+        marks = _loss_marks(request, runs)
+        _greet(request)
         while os.read(ORDERS, 4):
             runs.order()
             _tell(_next_report(runs))
             status = _next_report(runs)
             if not runs.finish(bitmap):
-                marks.mark(status)
+                marks.mark(bitmap, status)
             _tell(status)
 
 
 def _run_once(request: Serve) -> int:
     """afl-showmap does this for a single input."""
-    bitmap = _attach(request.bitmap_id)[: memory.BITMAP_SIZE]
+    bitmap = _attach(request.bitmap_id, memory.BITMAP_SIZE)
     with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
         if request.persistent:
             data = _single_input(request.command.argv)
             runs.connection.input[: 4 + len(data)] = len(data).to_bytes(4, "little") + data
         runs.order()
         _next_report(runs)
-        returncode = os.waitstatus_to_exitcode(_next_report(runs))
-        if not runs.finish(bitmap):
-            bitmap[-1] = 1  # as the agent does: AFL has no other word for it
-    if returncode < 0:
+        status = _next_report(runs)
+        if not runs.finish(bitmap) and request.is_native:  # or else the agent has marked it
+            _loss_marks(request, runs).mark(bitmap, status)
+    if (returncode := os.waitstatus_to_exitcode(status)) < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # SIGKILL has no other disposition
             signal.signal(-returncode, signal.SIG_DFL)
         signal.raise_signal(-returncode)
     return returncode
+
+
+def _loss_marks(request: Serve, runs: Runs) -> LossMarks:
+    from ptcap.fork_server.loss_marks import LossMarks
+
+    shared = memoryview(runs.connection.input if request.persistent else b"")
+    if request.input_id is not None:
+        shared = _attach(request.input_id, memory.INPUT_SIZE)
+    return LossMarks(runs.touched, request.command.argv[1:], shared)
 
 
 def _next_report(runs: Runs) -> int:
@@ -120,9 +122,9 @@ def _single_input(argv: list[str]) -> bytes:
     return sys.stdin.buffer.read(memory.LARGEST_INPUT)
 
 
-def _greet(request: Serve, counters: int = memory.BITMAP_SIZE) -> None:
+def _greet(request: Serve) -> None:
     is_shared = request.input_id is not None
-    _tell(_ENABLED | _MAP_SIZE | (counters - 1) << 1 | _SHARED_INPUT * is_shared)
+    _tell(_ENABLED | _MAP_SIZE | (memory.BITMAP_SIZE - 1) << 1 | _SHARED_INPUT * is_shared)
     if is_shared:
         os.read(ORDERS, 4)  # AFL agrees, or else it has stopped
 
@@ -152,9 +154,9 @@ def _segment(variable: str) -> int:
     return int(text)
 
 
-def _attach(segment: int | None) -> memoryview:
-    libc, status = ctypes.CDLL(None, use_errno=True), (ctypes.c_size_t * 16)()  # struct shmid_ds
-    libc.shmat.restype = ctypes.c_long
-    if libc.shmctl(segment, _IPC_STAT, status) or (address := libc.shmat(segment, None, 0)) == -1:
+def _attach(segment: int | None, size: int) -> memoryview:
+    attach = ctypes.CDLL(None, use_errno=True).shmat
+    attach.restype = ctypes.c_long
+    if (address := attach(segment, None, 0)) == -1:
         raise UsageError(f"cannot attach AFL's memory: {os.strerror(ctypes.get_errno())}")
-    return memoryview((ctypes.c_uint8 * status[_SEGMENT_SIZE]).from_address(address)).cast("B")
+    return memoryview((ctypes.c_uint8 * size).from_address(address)).cast("B")

@@ -16,7 +16,6 @@ from ptcap.decode.code_regions import Names, Region
 from ptcap.decode.cpu_quirks import errata_of
 from ptcap.decode.following import NO_STOP
 from ptcap.decode.model import Image
-from ptcap.decode.records import gaps_in
 from ptcap.errors import UnavailableError, UsageError
 from ptcap.reader.model import Cpu
 from ptcap.reader.session.identity import identity_of_file
@@ -35,7 +34,9 @@ _NOWHERE.is_uncovered = True
 class HardwareCollector:
     """Raises PtcapError. The server must be idle, with no child."""
 
-    def __init__(self, held: Held) -> None:
+    def __init__(self, held: Held, total: bytearray) -> None:
+        """Every run's edges are also added to `total`."""
+        self._total = total
         with contextlib.ExitStack() as stack:
             self._code = code = stack.enter_context(contextlib.closing(_Code(held)))
             self._traces = RunTraces(held.pid, list(code.covered), code.covered_areas)
@@ -59,34 +60,34 @@ class HardwareCollector:
 
     def finish(self, bitmap: memoryview) -> bool:
         """Add the run's edges. False if that may not be all of them."""
-        trace, is_cut, has_strayed = self._traces.finish()
-        is_whole = self._count(trace, bitmap)
-        if is_cut:
+        trace, is_whole = self._traces.finish()
+        is_complete = self._count(trace, bitmap) and is_whole
+        if not is_complete:
             self._flow = None
-        return is_whole and not is_cut and not has_strayed
+        return is_complete
 
     def _count(self, trace: bytearray, bitmap: memoryview) -> bool:
-        """One flow serves run after run, as a persistent child's trace has no PSB at each start."""
-        is_whole = True
+        """One flow serves run after run, as a persistent child's trace has no PSB at each start.
+
+        A new flow skips to a PSB. That loses nothing: it is made only for a new child, and the
+        driver has the CPU write one when a task's copy of the event first starts.
+        """
         if flow := self._flow:
             flow.go_on_with(trace)
-        else:
-            skipped, psb, _ = trace.partition(_PSB)
-            is_whole = not skipped.strip(b"\0")
+        elif _PSB in trace:
             settings = native.MODE_COVERAGE, NO_STOP, self._errata, True, _NO_CLOCK, 0, ()
-            flow = native.Flow(trace, self._code, *settings)
-            self._flow = flow if psb else None
-        stop, instructions = native.STOP_FULL, 0
+            flow = self._flow = native.Flow(trace, self._code, *settings)
+        else:
+            return False
+        stop, instructions, has_gaps = native.STOP_FULL, 0, False
         while stop != native.STOP_END:
             stop = flow.run(NO_STOP)
-            log, _, ran = flow.take()
-            instructions += ran
-            for gap in gaps_in(log) if log else ():
-                is_whole = False
-                if gap.cause == native.GAP_BAD_PACKET:
-                    self._flow = None
-        flow.take_coverage().add_to(bitmap)
-        return is_whole and bool(instructions or not self._always_runs)
+            gaps, _, ran = flow.take()
+            instructions, has_gaps = instructions + ran, has_gaps or bool(gaps)
+        counts = flow.take_coverage()
+        counts.add_to(bitmap)
+        counts.add_to(self._total)
+        return not has_gaps and bool(instructions or not self._always_runs)
 
 
 class _Code:

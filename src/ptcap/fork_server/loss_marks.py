@@ -1,7 +1,8 @@
 """Tells AFL that a run lost trace, in the only way that it hears: as coverage that is new.
 
-A fixed counter would be new only once. So each such input gets a mark of its own, in counters
-beyond those of the edges. It gets the same one each time, or AFL would call the program unstable.
+A fixed counter would be new only once. So each such input fills a counter that no run has touched.
+It gets the same one each time, or AFL would call the program unstable. An edge that later has that
+counter is still new to AFL, unless it too runs 128 times.
 """
 
 from __future__ import annotations
@@ -16,37 +17,33 @@ from ptcap.capture.forking import memory
 from ptcap.errors import RecordingError
 from ptcap.reader.files import open_regular
 
-COUNTERS = 4096
-_CLASSES = 1, 2, 3, 4, 8, 16, 32, 128  # a count from each of AFL's
-_MARKS = COUNTERS * len(_CLASSES)
+MOST_MARKS = 16384
 
 
 class LossMarks:
-    def __init__(self, counters: memoryview, arguments: Iterable[str], shared: memoryview) -> None:
-        """The input is in `shared` memory if there is any, else in an argument's file or stdin."""
-        self._counters, self._arguments, self._shared = counters, list(arguments), shared
+    def __init__(self, touched: bytearray, arguments: Iterable[str], shared: memoryview) -> None:
+        """`touched` is not 0 where any run so far has had an edge.
+
+        The input is in `shared` memory if there is any, or else in an argument's file or stdin.
+        """
+        self._touched, self._arguments, self._shared = touched, list(arguments), shared
         self._marks: dict[bytes, int] = {}
-        self._taken: set[int] = set()
 
-    def mark(self, status: int) -> None:
+    def mark(self, bitmap: memoryview, status: int) -> None:
         """For the run that has just ended with this wait status."""
-        # A hang often outgrows the trace, and AFL keeps no hang as a seed.
-        number = 0 if status == signal.SIGKILL else self._number_of(self._digest())
-        self._counters[number % COUNTERS] = _CLASSES[number // COUNTERS]
-
-    def _number_of(self, digest: bytes) -> int:
+        # A hang often outgrows the trace, and AFL keeps no hang as a seed: they share one mark.
+        digest = b"" if status == signal.SIGKILL else self._digest()
         if digest not in self._marks:
-            if len(self._marks) == _MARKS - 1:
+            start = int.from_bytes(digest, "little") % len(self._touched)
+            if (index := self._touched.find(0, start)) < 0:
+                index = self._touched.find(0)
+            if index < 0 or len(self._marks) == MOST_MARKS:
                 raise RecordingError(
-                    f"{_MARKS - 1:,} inputs have lost trace, and AFL can be told of no more",
-                    remedy="cover less code, raise `ulimit -l`, or pass --backend software",
+                    f"{len(self._marks):,} inputs have lost trace, and AFL can be told of no more",
+                    remedy="cover less code, raise `ulimit -Hl`, or pass --backend software",
                 )
-            number = int.from_bytes(digest, "little") % _MARKS
-            while not number or number in self._taken:
-                number = (number + 1) % _MARKS
-            self._marks[digest] = number
-            self._taken.add(number)
-        return self._marks[digest]
+            self._marks[digest], self._touched[index] = index, 1
+        bitmap[self._marks[digest]] = 255
 
     def _digest(self) -> bytes:
         """AFL does not say which argument is the input, but the others stay as they are."""

@@ -61,7 +61,7 @@ class Runs:
     """A fork server whose pipes are ours."""
 
     def __init__(self, request: Serve, start: Start) -> None:
-        self._name = request.command.argv[0]
+        self._name, self._is_persistent = request.command.argv[0], bool(request.persistent)
         their_orders, orders = os.pipe()
         reports, their_reports = os.pipe()
         self._orders, self._reports = open(orders, "wb", 0), open(reports, "rb", 0)  # noqa: SIM115
@@ -78,6 +78,8 @@ class Runs:
         self._poll = select.poll()
         self._poll.register(reports, select.POLLIN)
         if request.is_native:
+            self.touched = bytearray(len(self.connection.bitmap))
+            """On hardware, the sum of all the bitmaps so far."""
             self._start_collecting()
         self.connection.release()
 
@@ -139,6 +141,8 @@ class Runs:
     def finish(self, bitmap: memoryview) -> bool:
         """After the last report of a run: whether its bitmap is complete."""
         if self._collector and not self._collector.finish(bitmap):
+            if self._is_persistent:  # a new child's trace has a PSB, and it is on the right CPU
+                self.connection.kill_child()
             return False
         if self._control.is_lost:
             self._control.is_lost = False
@@ -149,7 +153,7 @@ class Runs:
         from ptcap.fork_server.hardware import HardwareCollector
 
         try:
-            self._collector = HardwareCollector(self.connection.held)
+            self._collector = HardwareCollector(self.connection.held, self.touched)
         except BaseException:  # every later run would look as if it had no edges
             self.close()
             raise
