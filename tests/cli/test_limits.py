@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from ptcap import cli
 from ptcap.decode.worker_pool import workers
 from ptcap.errors import PtcapError
 from tests.decode.programs import counted
@@ -24,6 +25,7 @@ layout.read_json = read_json
 cli.main()
 """
 WAYS = ["hoard.append(bytes(1000))", "__import__('mmap').mmap(-1, 1 << 30)", "import _decimal"]
+WAYS.append("raise SystemError('error return without exception set')")
 
 
 @pytest.mark.parametrize(
@@ -37,6 +39,10 @@ def test_running_out_of_memory_is_a_message(command, way):
     argv = [sys.executable, "-c", WITH_LITTLE_MEMORY.format(way), *command.split(), counted().path]
     done = subprocess.run(argv, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr.splitlines()[0]) == (1, "ptcap: memory ran out")
+
+
+def test_a_system_error_with_memory_to_spare_is_not_taken_for_that():
+    assert not cli._is_out_of_memory(SystemError())
 
 
 @pytest.mark.skipif(os.geteuid(), reason="only root can give a file away")

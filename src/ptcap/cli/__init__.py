@@ -49,6 +49,7 @@ _GROUPS = {
     },
 }
 COMMANDS = {name: text for group in _GROUPS.values() for name, text in group.items()}
+_LITTLE_MEMORY = 8 << 20
 
 
 class _Commands(click.Group):
@@ -112,11 +113,11 @@ def main() -> NoReturn:
     except PtcapError as error:
         _complain(error)
         status = bad_usage if isinstance(error, UsageError) else failure
-    except (MemoryError, ImportError, OSError) as error:
+    except (MemoryError, ImportError, OSError, SystemError) as error:
         if _is_out_of_memory(error):
             error.__traceback__ = None  # its frames hold what filled the memory
             _complain(PtcapError("memory ran out", remedy=MORE_MEMORY))
-        elif isinstance(error, ImportError):
+        elif isinstance(error, ImportError | SystemError):
             raise
         else:
             _complain(PtcapError(str(error)))
@@ -127,6 +128,11 @@ def main() -> NoReturn:
 def _is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, ImportError):  # the loader gives no number
         return "failed to map segment" in str(error) or "Cannot allocate memory" in str(error)
+    if isinstance(error, SystemError):  # as when CPython fails to allocate, and does not say so
+        try:
+            return not bytes(_LITTLE_MEMORY)
+        except MemoryError:
+            return True
     return not isinstance(error, OSError) or error.errno == errno.ENOMEM
 
 
