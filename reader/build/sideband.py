@@ -77,7 +77,7 @@ def switch_record(switch: ContextSwitch, cpu: int) -> bytes:
     if switch.kind == "start":
         return writer.itrace_start(who)
     misc = MISC_SWITCH_OUT if switch.kind == "out" else 0
-    if switch.other_pid is None:
+    if switch.other_pid is None or switch.other_tid is None:
         return writer.record(RecordType.SWITCH, who.pack(), misc)
     other = TASK_ID.pack(switch.other_pid, switch.other_tid)
     return writer.record(RecordType.SWITCH_CPU_WIDE, other + who.pack(), misc)

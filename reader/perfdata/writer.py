@@ -242,5 +242,5 @@ def _padded(text: bytes) -> bytes:
 
 
 def _string(text: str) -> bytes:
-    padded = _padded(text.encode())
+    padded = _padded(os.fsencode(text))
     return U32.pack(len(padded)) + padded

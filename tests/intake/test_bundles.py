@@ -7,7 +7,9 @@ import subprocess
 import pytest
 
 import ptcap
+from ptcap.elf.file import Elf
 from ptcap.export import export
+from tests.decode.pt_model import Tracer
 from tests.export.raw import sessions
 from tests.export.raw.test_lldb import run_lldb
 from tests.intake.flows import blocks, decoded
@@ -82,6 +84,22 @@ def test_one_that_lldb_saved(is_per_cpu, tmp_path):
 
     with ptcap.extract(changed(tmp_path / "saved", add_modules)) as again:
         assert decoded(again) == (flows, [])
+
+
+def test_in_a_kernel_bundle_each_cpu_is_a_thread(tmp_path):
+    program = build("reader/spin.S")
+    trace = Tracer()
+    trace.enable(0xFFFFFFFF81000000 + Elf.open(program).entry - 0x400000)
+    trace.disable()
+    (tmp_path / "pt").write_bytes(trace.data)
+    cpus = [{"id": cpu, "iptTrace": "pt", "contextSwitchTrace": "none"} for cpu in (45, 51)]
+    description = {"type": "intel-pt", "cpus": cpus, "kernel": {"file": str(program)}}
+    (tmp_path / "trace.json").write_text(json.dumps(description))
+    with ptcap.extract(tmp_path) as session:
+        profile = ptcap.decode.profile(session)
+        assert [thread.name for thread in profile.threads] == ["kernel_cpu_45", "kernel_cpu_51"]
+        assert [entry.function.name for entry in profile.functions] == ["_start"]
+        assert (session.config.kernel, session.config.user) == (True, False)
 
 
 def test_the_layout_of_lldb_14(bundle):

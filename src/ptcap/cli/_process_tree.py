@@ -6,6 +6,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from ptcap.cli._show import field
+from ptcap.errors import SessionError
 from ptcap.reader.session import layout
 from ptcap.text import plural
 
@@ -19,7 +20,10 @@ LONGEST, LONGEST_WORD = 100, 40  # characters of a command, and of a word in one
 
 def lines(session: Session, *, everything: bool) -> list[str]:
     """Nothing where the target's own line says it all."""
-    processes = session.processes
+    try:
+        processes = session.processes
+    except SessionError as error:
+        return [field("processes", f"not known: {error.problem}")]
     is_plain = [len(process.commands) for process in processes] == [1]
     if not processes or (is_plain and (session.target or not processes[0].name)):
         return []

@@ -66,7 +66,7 @@ def read(named: Path) -> Parts | None:
     parts.traces = list(traces.values())
     if notes.get("complete") is not True:
         parts.problems.append(Problem("unfinished", "the session that was exported was incomplete"))
-    if lacking := {m.filename for m in parts.mappings if m.executable and not m.image}:
-        names = sorted(name for name in lacking if not name.startswith("[") or name == "[vdso]")
-        parts.problems += [Problem("missing-image", f"{n} is not in the export") for n in names]
+    lacking = {m.filename for m in parts.mappings if m.executable and not m.image and m.pid > 0}
+    names = sorted(name for name in lacking if not name.startswith("[") or name == "[vdso]")
+    parts.problems += [Problem("missing-image", f"{name} is not in the export") for name in names]
     return parts

@@ -61,6 +61,9 @@ def test_what_is_not_known_is_said(shell, tmp_path):
     assert (root.argv, root.returncode, fork.argv) == (None, 1, shell.target.argv)
     assert {(p.argv, p.returncode) for p in rest} == {(None, None)}
     assert "only for its target" in tree(older)
+    (extracted.path / "tasks.json").write_text("[")
+    assert tree(extracted.path).startswith("not known: ")
+    assert '"processes": null' in ptcap_command("info", "--json", extracted.path).stdout
 
 
 def test_a_reused_pid_is_two_processes_and_missed_news_explains_nothing():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from pathlib import Path
 
 import click
 
 from ptcap.cli import _crashes, _process_tree, _show
+from ptcap.errors import SessionError
 from ptcap.reader.model import PtConfig, Target
 from ptcap.reader.session.directory import load
 
@@ -32,7 +34,9 @@ def command(path: Path, everything: bool, as_json: bool) -> None:
     """
     session = load(path)
     if as_json:
-        processes = [process.to_json() for process in session.processes]
+        processes = None
+        with contextlib.suppress(SessionError):  # the rest is still worth having
+            processes = [process.to_json() for process in session.processes]
         _show.echo_json(
             _show.session_json(session) | _crashes.as_json(session) | {"processes": processes}
         )
