@@ -12,6 +12,7 @@ from tests.judges import afl
 from tests.support import ROOT, tool
 
 GUIDES = ROOT / "docs" / "guides"
+PROMPTS = ("$ ", "(gdb) ")
 
 
 def blocks(guide, *languages):
@@ -25,7 +26,9 @@ def follow(guide, directory, edit=str):
     for text in blocks(guide, "c", "python"):
         (directory / text.split()[1]).write_text(text)  # its first line is a comment that names it
     lines = "".join(blocks(guide, "console")).splitlines(keepends=True)
-    script = edit("".join(line[2:] for line in lines if line.startswith("$ ")))
+    script = "".join(line for line in lines if line.startswith(PROMPTS))
+    script = re.sub(r"\n((?:\(gdb\) .*\n)+)", r" <<'END'\n\1END\n", script)
+    script = edit(re.sub(r"^(\$|\(gdb\)) ", "", script, flags=re.M))
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     log = directory / "printed"
     with log.open("w") as file:
@@ -36,7 +39,7 @@ def follow(guide, directory, edit=str):
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
-    return log.read_text(), "".join(line for line in lines if not line.startswith("$ "))
+    return log.read_text(), "".join(line for line in lines if not line.startswith(PROMPTS))
 
 
 def test_fuzzing(tmp_path, monkeypatch):
@@ -66,8 +69,15 @@ def test_gate(tmp_path):
 
 
 def test_crash(tmp_path):
+    tool("gdb")
     for output in follow("crash.md", tmp_path):
         assert output.startswith("139\n")
+        (victim,) = re.findall(r"\(struct user \*\) (0x\w+)\n", output)
+        _, freed, rest = output.partition(f"Recorded: free({victim})\n")
+        frames = re.findall(r"#\d +0x\w+ in (\w+) .* at chat.c:(\d+)", rest)
+        assert freed and frames[:3] == [("leave", "23"), ("kick_idle", "29"), ("main", "43")]
+        assert re.search(r"28\s+if \(users\[i\]->idle\)", rest)
+        assert re.search(rf'Recorded: join\("bob"\) -> {victim}\n', rest)
         frames = re.findall(r"#\d +0x\w+ +(\w+)\+0x\w+ +greet.c:(\d+)", output)
         assert frames == [("copy_name", "8"), ("handle", "12"), ("main", "17")]
         assert re.search(r"greet.c:8 +ret +-> \[unmapped\] 0x414141414141", output)

@@ -437,6 +437,10 @@ def main() -> None:
     add_commands(target)
     add_functions(target)
     try:
+        quietly("show user hook-quit")
+    except gdb.error:  # there is no process to lose, so nothing to ask about
+        gdb.execute("define hook-quit\nset confirm off\nend")
+    try:
         target.connect()
     except (gdb.GdbError, gdb.error) as error:
         gdb.write(f"{error}\n", gdb.STDERR)

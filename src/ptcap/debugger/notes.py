@@ -24,6 +24,8 @@ def welcome(track: Track, death: Death, is_crashed: bool) -> list[str]:
         lines = [crash(death.crash), f"Thread {track.tid}'s trace ends here, not at that crash."]
     else:
         lines = [crash(death.crash)]
+        threads = [t for t in track.context.session.threads if t.pid == track.pid]
+        lines += ["Which thread crashed is a guess."] * (not death.crash.tid and len(threads) > 1)
     if death.has_memory(track, track.last):
         lines.append("Variables are known here. Elsewhere only the path and the call stacks are.")
     elif death.registers(track, track.last):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.errors import UsageError
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
     from ptcap.debugger.motion.track import Track
     from ptcap.decode.stacks.trails import Trails
-    from ptcap.reader import Session
+    from ptcap.reader import Crash, Session
 
 
 class Program(NamedTuple):
@@ -54,7 +55,9 @@ def choose(
     tids = [other for other in traced if other in own or pid is None]
     crash = next((crash for crash in session.crashes if crash.pid == pid), None)
     signalled = session.target.signalled_tid if session.target else None
-    likely = [first for first in (crash and crash.tid, signalled, pid) if first in tids and first]
+    if crash and tid is None:
+        signalled = crash.tid or _likeliest_thread(session, crash)
+    likely = [first for first in (signalled, pid) if first and first in tids]
 
     def tracks() -> Iterator[tuple[Program, Track]]:
         for first in [tid] if tid is not None else [*likely, *tids]:
@@ -65,10 +68,7 @@ def choose(
             if not (track := Track(trails, program, first)).is_empty:
                 yield program, track
 
-    if crash and not (tid or crash.tid or signalled):  # no tracer saw who got the signal
-        found = max(tracks(), key=lambda pair: _suspicion(pair[1]), default=None)
-    else:
-        found = next(tracks(), None)
+    found = next(tracks(), None)
     if not found:
         what = f"thread {tid}" if tid else f"program {number} of process {pid}" if number else None
         raise UsageError(
@@ -84,8 +84,13 @@ def choose(
     return program, sorted({*tids} - absent | {track.tid}, key=lambda t: (t != pid, t)), track
 
 
-def _suspicion(track: Track) -> tuple[bool, int]:
-    return track.was_interrupted, track.tsc(track.last)
+@cache
+def _likeliest_thread(session: Session, crash: Crash) -> int | None:
+    """Where no tracer saw who got the signal."""
+    from ptcap.answers.crash import crash_site
+
+    thread = crash_site(session, crash, count=0, tail=1 << 16).thread
+    return thread.tid if thread else None
 
 
 def process_lines(session: Session, current: Program) -> list[str]:

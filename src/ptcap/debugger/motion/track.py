@@ -103,11 +103,6 @@ class Track:
         """Whether its code is 64-bit."""
         return self._block(min(self.last, self.total - 1)).shape.word_bits == 64
 
-    @property
-    def was_interrupted(self) -> bool:
-        """Whether it ends at a fault or a signal, and not in a system call."""
-        return not self.trail.stack_at(self.total).last_place()[1]
-
     def entry_of(self, position: int, depth: int) -> int | None:
         """The address at which the function of a frame starts."""
         calls = self.calls(position)
