@@ -46,12 +46,12 @@ def test_snapshots(tmp_path):
     """Two windows of one run, of which each begins deep in some calls."""
     software, flows = original()
     pid = software.target.pid
-    (table, *_) = decode.call_tables(software)
-    (main,) = (
-        row for row in range(len(table)) if table.functions[table.function[row]].name == "main"
-    )
-    inner = [row for row in range(len(table)) if table.depth[row] == table.depth[main] + 2]
-    first, second = (row for row in (inner[0], inner[-1]))
+    table = decode.call_tables(software)[0]
+    names = [table.functions[function].name for function in table.function]
+    main = names.index("main")
+    calls = [row for row in range(len(table)) if table.parent[row] == main]
+    inner = [row for row in range(len(table)) if table.parent[row] in calls]
+    first, second = inner[0], inner[-1]
     recording = Recording(tmp_path / "s", config=TSC)
     recording.origin.pid = pid
     recording.mapping(next(m for m in software.mappings if m.filename.startswith("/")))
@@ -67,7 +67,7 @@ def test_snapshots(tmp_path):
         tracer.disable(before=flow[end])
         recording.snapshot(tracer.data, tid=pid, reference=tracer.now)
     session = recording.session()
-    names = [table.functions[table.function[row]].name for row in (second, table.parent[second])]
+    names = names[second], names[table.parent[second]]
     size = spans[0][1] - spans[0][0]
     check(
         session,
