@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+LONGEST, LONGEST_WORD = 100, 40  # characters of a command, and of a word in one that is longer
+
 
 def printable(text: str) -> str:
     """`text` with control characters and undecodable bytes spelled as escapes."""
@@ -34,3 +36,22 @@ def address_ranges(addresses: Iterable[int], listed: int = 6, apart: int = 1 << 
     text = ", ".join(f"{run[0]:#x}" + f"-{run[-1]:#x}" * (len(run) > 1) for run in chosen)
     more = f" and {plural(len(runs) - listed, 'other range')}" if len(runs) > listed else ""
     return text + more if runs else "no address that it names"
+
+
+def short_command(argv: list[str]) -> str:
+    """Files tell one command from the next better than options do, so those go first."""
+    import shlex
+
+    if len(text := shlex.join(argv)) <= LONGEST:
+        return text
+    words = [shlex.quote(argv[0].rpartition("/")[2])]
+    for word in argv[1:]:
+        if not word.startswith("-"):
+            words.append(shlex.quote(word))
+        elif words[-1] != "...":
+            words.append("...")
+    if len(" ".join(words)) > LONGEST:
+        half = LONGEST_WORD // 2
+        words = [w if len(w) <= LONGEST_WORD else f"{w[:half]}...{w[-half:]}" for w in words]
+    text = " ".join(words)
+    return text if len(text) <= LONGEST else f"{text[: LONGEST - 3]}..."

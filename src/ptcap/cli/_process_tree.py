@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 from ptcap.cli._show import field
 from ptcap.errors import SessionError
 from ptcap.reader.session import layout
-from ptcap.text import plural
+from ptcap.text import plural, short_command
 
 if TYPE_CHECKING:
     from ptcap.reader import Process, Session
 
 LISTED = 30
 DEEPEST = 20  # levels that are indented
-LONGEST, LONGEST_WORD = 100, 40  # characters of a command, and of a word in one that is longer
 
 
 def lines(session: Session, *, everything: bool) -> list[str]:
@@ -59,30 +58,13 @@ def _commands(process: Process, everything: bool) -> str:
     if last is None:
         text = f"[{process.name or '?'}]"
     else:
-        text = shlex.join(last) if everything else _shortened(last)
+        text = shlex.join(last) if everything else short_command(last)
     notes = ["a fork"] if process.forked else []
     if before := [shlex.join(argv if everything else argv[:1]) for argv in earlier if argv]:
         notes.append(f"after {', '.join(before if everything else before[-3:])}")
     if len(process.tids) > 1:
         notes.append(plural(len(process.tids), "thread"))
     return f"{text}  ({'; '.join(notes)})" if notes else text
-
-
-def _shortened(argv: list[str]) -> str:
-    """Files tell one command from the next better than options do, so those go first."""
-    if len(text := shlex.join(argv)) <= LONGEST:
-        return text
-    words = [shlex.quote(argv[0].rpartition("/")[2])]
-    for word in argv[1:]:
-        if not word.startswith("-"):
-            words.append(shlex.quote(word))
-        elif words[-1] != "...":
-            words.append("...")
-    if len(" ".join(words)) > LONGEST:
-        half = LONGEST_WORD // 2
-        words = [w if len(w) <= LONGEST_WORD else f"{w[:half]}...{w[-half:]}" for w in words]
-    text = " ".join(words)
-    return text if len(text) <= LONGEST else f"{text[: LONGEST - 3]}..."
 
 
 def _unknowns(session: Session) -> list[str]:

@@ -191,7 +191,7 @@ def test_source_text_is_left_out_if_it_is_unwanted_or_newer_than_the_run(show, t
     for option, reason in (("--no-source", "--no-source"), ("--force", "has changed")):
         page = show("report", session, option)
         choose(page, "labour")
-        assert reason in text(page, "#source .hint")
+        assert reason in text(page, "#source .file")
         assert cells(page, "#source .hottest")[0][1:] == ["8", ""]
         os.utime(source, (2**32, 2**32))
 

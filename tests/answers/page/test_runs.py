@@ -34,11 +34,18 @@ def test_a_crash_that_a_handler_reports_is_shown_at_its_fault(show):
     assert page.texts(".alert p") == ["A handler ran after it."]
 
 
-def test_the_middle_of_an_overflowed_stack_is_left_out(show):
+def test_a_filter_that_hides_the_place_of_a_crash_is_owned_up_to(show):
+    page = show("report", record(program("crashes.c"), "abort", filter="main"))
+    assert "This is only the last place that was traced." in page.texts(".alert p")
+
+
+def test_the_frames_of_an_overflowed_stack_are_counted_and_not_listed(show):
     page = show("report", overflowed())
-    assert len(page.texts(STACK)) == 60
-    assert "main" in page.texts(STACK)
-    assert "frames left out" in text(page, ".alert .list")
+    (end,) = decode.history(overflowed(), count=0)
+    assert page.texts(STACK)[-6:-3] == ["inner", "outer", "main"]
+    assert len(page.texts(STACK)) <= 8
+    assert page.texts(".alert .list .faint")[-1] == f"#{len(end.stack) - 1}"
+    assert " times" in text(page, ".alert .list")
 
 
 @pytest.mark.parametrize(
@@ -51,6 +58,7 @@ def test_the_middle_of_an_overflowed_stack_is_left_out(show):
 def test_a_failure_has_its_status_place_and_stack(show, script, title, place):
     page = show("report", record("/bin/sh", "-c", script))
     assert text(page, ".alert summary b") == title
+    assert page.texts(".alert p") == []
     assert place in page.texts(STACK)[0].lower()
     assert any("__libc_start_main" in name for name in page.texts(STACK))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ptcap.answers.crash import crash_site
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 CRASHES_WITH_STACKS = 5
 INNER_FRAMES, OUTER_FRAMES = 40, 20
+ONLY_THE_END = "This is only the last place that was traced."
 
 Alert = dict[str, Any]
 
@@ -31,7 +33,7 @@ def alerts(session: Session, gaps: Gaps, catalogue: Catalogue) -> list[Alert]:
     target = session.target
     has_failed = target and (target.returncode or target.timed_out)
     if target and has_failed and all(crash.pid != target.pid for crash in session.crashes):
-        found.insert(0, _failure(session, catalogue))
+        found.append(_failure(session, catalogue))
     if not session.complete or any(gap.is_error for gap in gaps):
         found.append(_loss(session, gaps, catalogue))
     return found
@@ -39,14 +41,14 @@ def alerts(session: Session, gaps: Gaps, catalogue: Catalogue) -> list[Alert]:
 
 def _crash(session: Session, crash: Crash, catalogue: Catalogue) -> Alert:
     process = _process(session, crash.pid)
-    who = f" in {command_of(process)}" if process and len(session.processes) > 1 else ""
-    alert: Alert = {"title": f"Crashed{who} with {printable(str(crash))}"}
+    who = f"{command_of(process)} crashed" if process and len(session.processes) > 1 else "Crashed"
+    alert: Alert = {"title": f"{who} with {printable(str(crash))}"}
     site = crash_site(session, crash, count=0, tail=None)
     notes = ["A handler ran after it."] * crash.is_handled
     if not (site.thread and site.thread.stack):
         return alert | {"notes": [*notes, "The thread that crashed left no trace."]}
     notes += ["That it was this thread is a guess."] * site.is_guess
-    notes += ["This is where the trace ends, which is not at the fault."] * (not site.is_at_fault)
+    notes += [ONLY_THE_END] * (not site.is_at_fault or bool(session.config.filter))
     end = site.thread
     return alert | _stack(end.stack, end.tid, notes + _doubts(end), catalogue)
 
@@ -68,7 +70,9 @@ def _failure(session: Session, catalogue: Catalogue) -> Alert:
         return bool(names & {"_exit", "_Exit", "runtime.exit"}), is_signalled, end.tid == end.pid
 
     end = max(ends, key=blame)
-    return {"title": title} | _stack(end.stack, end.tid, _doubts(end), catalogue)
+    is_seen = blame(end)[0] if status > 0 else not session.config.filter
+    notes = [ONLY_THE_END] * (not is_seen) + _doubts(end)
+    return {"title": title} | _stack(end.stack, end.tid, notes, catalogue)
 
 
 def _loss(session: Session, gaps: Gaps, catalogue: Catalogue) -> Alert:
@@ -109,16 +113,20 @@ def _doubts(end: ThreadHistory) -> list[str]:
 
 
 def _stack(stack: list[Frame], tid: int, notes: list[str], catalogue: Catalogue) -> Alert:
-    """Innermost first, without the middle of a deep one."""
-    frames = [
-        {
-            "depth": depth,
-            "function": catalogue.number(function),
-            "address": f"{place.address:#x}" if place else "",
-            "file": printable(place.source.file) if place and place.source else "",
-            "line": place.source.line if place and place.source else 0,
-        }
-        for depth, (function, place) in enumerate(stack)
-        if depth < INNER_FRAMES or depth >= len(stack) - OUTER_FRAMES
-    ]
+    """Innermost first. A frame that repeats is one entry, and a long list loses its middle."""
+    frames, depth = [], 0
+    for (function, place), same in groupby(stack):
+        source, times = place.source if place else None, sum(1 for _ in same)
+        frames.append(
+            {
+                "depth": depth,
+                "times": times,
+                "function": catalogue.number(function),
+                "address": f"{place.address:#x}" if place else "",
+                "file": printable(source.file) if source else "",
+                "line": source.line if source else 0,
+            }
+        )
+        depth += times
+    del frames[INNER_FRAMES:-OUTER_FRAMES]
     return {"thread": tid, "stack": frames, "notes": notes}

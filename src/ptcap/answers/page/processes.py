@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import TYPE_CHECKING
 
-from ptcap.text import printable
+from ptcap.text import printable, short_command
 
 if TYPE_CHECKING:
     from ptcap.answers.profile import ThreadProfile
@@ -24,6 +24,7 @@ def process_rows(session: Session, threads: list[ThreadProfile]) -> list[dict[st
         rows.append(
             {
                 "label": command_of(process),
+                "command": printable(shlex.join(process.argv or [])[:COMMAND_WIDTH]),
                 "id": f"pid {process.pid}",
                 "depth": process.depth,
                 "trees": own,
@@ -37,8 +38,7 @@ def process_rows(session: Session, threads: list[ThreadProfile]) -> list[dict[st
 
 
 def command_of(process: Process) -> str:
-    text = shlex.join(process.argv) if process.argv else f"[{process.name or '?'}]"
-    text = text[:COMMAND_WIDTH] + "..." * (len(text) > COMMAND_WIDTH)
+    text = short_command(process.argv) if process.argv else f"[{process.name or '?'}]"
     return printable(text) + " (a fork)" * process.forked
 
 

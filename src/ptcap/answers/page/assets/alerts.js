@@ -1,9 +1,9 @@
 // A crash, a failure or lost trace: what it was, where, and the stack, which leads into the graph.
 import {data, functions} from "./data.js";
 import {$, element, fill, makeList, option} from "./dom.js";
-import {baseName, plural} from "./format.js";
+import {baseName, joined, plural} from "./format.js";
 import {reveal} from "./graph.js";
-import {shown} from "./model.js";
+import {reshape, shown} from "./model.js";
 import {showLine} from "./source.js";
 import {findPath} from "./tree.js";
 
@@ -15,15 +15,17 @@ const placeOf = (frame) =>
 
 function rowOf(frame, index, stack) {
   const {name, image} = functions[frame.function];
-  const skipped = frame.depth - (stack[index - 1]?.depth ?? -1) - 1;
-  const note = skipped ? `, after ${plural(skipped, "frame")} left out` : "";
-  return option(element("span", "faint", `#${frame.depth}${note}`), element("span", "name", name),
+  const before = stack[index - 1], skipped = before && frame.depth - before.depth - before.times;
+  const note = joined([frame.times > 1 && plural(frame.times, "time"),
+                       skipped && `after ${plural(skipped, "frame")} left out`]);
+  return option(element("span", "faint", `#${frame.depth}`), element("span", "name", name),
                 element("span", "place", sourceOf(frame)),
-                element("span", "image", `${image} ${frame.address}`));
+                element("span", "image", `${image} ${frame.address} `, element("b", "", note)));
 }
 
 function show(stack, index) {
   const frame = stack[index], path = stack.slice(index).map((outer) => outer.function).reverse();
+  if (functions[frame.function].kind === "inline" && data.hasInline) reshape({inline: true});
   reveal(findPath(shown.tree, path), {selected: frame.function});
   showLine(frame.file, frame.line);
 }

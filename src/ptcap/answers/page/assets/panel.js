@@ -47,7 +47,8 @@ function describe(row) {
 
 watch([...SCOPE, "measure", "selected"], () => {
   const id = view.selected, {tree, sums} = shown;
-  if (id <= 0 && $("panel").contains(document.activeElement)) $("functions").focus();
+  if (id <= 0 && $("panel").contains(document.activeElement))
+    $("functions").focus({preventScroll: true});
   $("panel").hidden = id <= 0;
   if (id <= 0) return;
   const name = functions[id].full, [, facts] = figuresOf(id, sums, id, view.zoom);

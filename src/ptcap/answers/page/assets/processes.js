@@ -16,14 +16,14 @@ const sumOf = (trees) => trees.reduce((sum, part) => sum + weights[part], 0);
 const whole = sumOf([...starts.keys()]);
 const chosen = () => new Set(partsOf(view.parts) ?? starts.keys());
 
-function rowOf({label, id, depth, trees, status, failed}) {
+function rowOf({label, command, id, depth, trees, status, failed}) {
   const box = Object.assign(element("input"), {type: "checkbox", tabIndex: -1});
   box.setAttribute("aria-label", `Count ${id}`);
   box.style.marginLeft = `${18 * Math.min(depth, DEEPEST_INDENT)}px`;
   box.disabled = !trees.length;
   const figure = shareCell("span", "instructions", sumOf(trees), whole);
   figure.classList.add("figure");
-  return option(box, element("span", "name", label),
+  return option(box, Object.assign(element("span", "name", label), {command}),
                 element("span", failed ? "failed" : "faint", status ?? ""),
                 element("span", "faint", id), figure);
 }
@@ -61,11 +61,10 @@ if (entries.length > 1) {
   const processes = entries.filter((entry) => "status" in entry).length;
   $("processes").hidden = false;
   $("process-count").textContent =
-      `${plural(processes, "process")}, with ${plural(starts.length, "thread")} counted`;
+      `${plural(processes, "process")}, ${plural(starts.length, "thread")} counted`;
   fill(list, entries.map(rowOf));
   makeList(list, list, choose);
-  addTips(list, (target) => target.matches(".name") && target.scrollWidth > target.clientWidth &&
-                            [target.textContent, []]);
+  addTips(list, ({command}) => command && [command, []]);
   watch(["parts"], () => {
     const parts = chosen();
     entries.forEach(({trees}, index) => {

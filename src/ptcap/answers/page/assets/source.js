@@ -15,12 +15,11 @@ function fileOf([file, counts], whole) {
     for (let near = number - CONTEXT; near <= number + CONTEXT; near++)
       if (near in texts) numbers.add(near);
   }
-  const heading = element("div", "file", element("b", "", baseName(path)),
-                          " \u00b7 instructions of all its calls, with what is inlined \u00b7 ",
-                          element("span", "path", path));
-  const section = element("section", "", heading);
-  section.append(element("p", "hint", isQuoted ? "The text is the file's when this page was made."
-                                               : `There is no text: ${texts}.`));
+  const about = isQuoted ? "instructions in all its calls, inlined code included"
+                         : `instructions in all its calls \u00b7 no text: ${texts}`;
+  const heading = element("div", "file", element("b", "", baseName(path)), ` \u00b7 ${about}`);
+  const origin = isQuoted ? `${path}, as it was when this page was made` : path;
+  const section = element("section", "", heading, element("p", "hint", origin));
   for (const number of [...numbers].sort((a, b) => a - b)) {
     const figure = number in counts ? shareCell("span", "instructions", counts[number], whole)
                                     : element("span", "share");

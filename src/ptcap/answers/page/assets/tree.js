@@ -10,7 +10,8 @@ function merge(forest, {parts, hidesInline, fold, focus}) {
   const parent = new Int32Array(size + 1), called = new Int32Array(size + 1);
   const homes = new Int32Array(size).fill(-1), roles = new Uint8Array(size);
   const isHidden = Uint8Array.from(functions, ({kind}) => hidesInline && kind === "inline");
-  const bits = 33 - Math.clz32(size | 1), slots = new Int32Array(1 << bits);
+  const bits = 32 - Math.clz32(1.5 * size | 1), hashed = 1 << bits;
+  const slots = new Int32Array(hashed + size + 1);
   let length = 1;
   for (const part of parts ?? starts.keys()) {
     const start = starts[part], end = starts[part + 1] ?? size;
@@ -25,9 +26,13 @@ function merge(forest, {parts, hidesInline, fold, focus}) {
         homes[node] = home;
         continue;
       }
-      let slot = Math.imul(Math.imul(home, 0x85ebca6b) ^ own, 0x9e3779b1) >>> 32 - bits;
-      while (slots[slot] && (parent[slots[slot]] !== home || called[slots[slot]] !== own))
-        slot = slot + 1 & slots.length - 1;
+      // Most nodes are first children. Those have slots in order, which is kinder to the cache.
+      let slot = hashed + home;
+      if (slots[slot] && called[slots[slot]] !== own) {
+        slot = Math.imul(Math.imul(home, 0x85ebca6b) ^ own, 0x9e3779b1) >>> 32 - bits;
+        while (slots[slot] && (parent[slots[slot]] !== home || called[slots[slot]] !== own))
+          slot = (slot + 1) % hashed;
+      }
       if (!slots[slot]) {
         parent[length] = home;
         called[length] = own;
