@@ -82,14 +82,11 @@ class Control(ctypes.Structure):
         ("server", c_uint32),
         ("recorded", c_uint32),  # 1 asks for a child to record, which answers with its pid
         ("order", c_uint32),
-        ("is_announced", c_uint32),
-        ("reported_to", c_int64),
-        ("zero", c_uint32),
-        ("trusted_count", c_uint32),
-        (
-            "helped_ns",
-            c_uint64,
-        ),  # time in translating, since the caller cleared it
+        ("translating", c_uint32),  # how many threads wait for that
+        *((name, c_uint64) for name in ("progress", "reported_to")),  # see agent/reporting.c
+        *((name, c_uint32) for name in ("child", "zero")),
+        ("helped_ns", c_uint64),  # time in translating, since the caller cleared it
+        ("trusted_count", c_uint64),
         ("states", c_uint8 * MAILBOXES),
         ("mailboxes", Mailbox * MAILBOXES),
         ("trusted", c_uint64 * 2 * MOST_TRUSTED),  # the start and end of code that cannot change

@@ -130,7 +130,7 @@ class _Supervisor:
             self._server = control.server
             self._channel.send(self._held._replace(pid=self._server))
         else:
-            control.is_untidy = False
+            control.is_untidy = control.translating = 0
             for index in range(1, memory.MAILBOXES):
                 control.mailboxes[index].state = memory.FREE
             self._code.tidy()
@@ -162,8 +162,8 @@ class _Supervisor:
 
 def _kill_children(parent: int) -> None:
     try:
-        children = [int(pid) for pid in procfs.read(parent, f"task/{parent}/children").split()]
-    except OSError:  # the kernel was built without that file
+        children = procfs.children(parent)
+    except OSError:
         from ptcap.capture.target.processes import with_descendants
 
         children = list(with_descendants([parent]) - {parent})

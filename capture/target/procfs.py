@@ -114,6 +114,11 @@ def threads(pid: int) -> list[int]:
     return found
 
 
+def children(pid: int) -> list[int]:
+    """Those of its first thread. A kernel can be built without this list."""
+    return [int(child) for child in read(pid, f"task/{pid}/children").split()]
+
+
 def is_running(tid: int) -> bool:
     """Whether a thread is there, and has not begun to exit. It does not raise."""
     try:

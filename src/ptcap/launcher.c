@@ -12,13 +12,15 @@
 #include <unistd.h>
 
 #define SCRIPT "ptcap-python"
-
-__attribute__((used)) static const char FOR_AFL[] = "__AFL_SHM_ID";
+#define FOR_AFL "__AFL_SHM_ID"
 
 int main(__attribute__((unused)) int argc, char **argv)
 {
     char path[PATH_MAX + sizeof SCRIPT] = SCRIPT;
 
+    /* AFL_PRELOAD is meant for the program, which gets it back, and might break Python. */
+    if (getenv(FOR_AFL) && getenv("AFL_PRELOAD"))
+        unsetenv("LD_PRELOAD");
     if (realpath((const char *)getauxval(AT_EXECFN), path) || realpath("/proc/self/exe", path)) {
         strcpy(strrchr(path, '/') + 1, SCRIPT);
         execv(path, argv);

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.capture.software.helpers import behaviour
 from tests.fork_server.helpers import FUNCTION, deeds, parser, server
 from tests.judges import afl
 from tests.support import ptcap_command
@@ -52,6 +53,12 @@ def test_afl_showmap_gives_the_servers_bitmap(options, tmp_path):
     assert max(afl.counters(tmp_path / "hang")) == 255
 
 
+def test_a_preload_reaches_the_program(tmp_path):
+    plugin = behaviour("plugin.c", "-shared", "-fPIC", "-DANSWER=2")
+    command = ["-t", 60000, "-o", tmp_path / "map", "--", *PTCAP, "--", "printenv", "LD_PRELOAD"]
+    assert f"{plugin}\n" in afl.run("afl-showmap", *command, AFL_PRELOAD=str(plugin))
+
+
 def test_afl_tmin(tmp_path):
     (tmp_path / "long").write_bytes(b"bug and much more")
     files = ["-i", tmp_path / "long", "-o", tmp_path / "short", "-f", tmp_path / "now"]
@@ -64,7 +71,7 @@ def test_afl_cmin(tmp_path):
     for name, data in {"a": b"ff", "same": b"gg", "other": b"00"}.items():
         (tmp_path / "in" / name).write_bytes(data)
     folders = ["-i", tmp_path / "in", "-o", tmp_path / "out"]
-    afl.run("afl-cmin", *folders, "--", *PTCAP, "--", parser(), "@@")
+    afl.run("afl-cmin", "-t", 60000, *folders, "--", *PTCAP, "--", parser(), "@@")
     kept = {path.name for path in (tmp_path / "out").iterdir()}
     assert kept in ({"a", "other"}, {"same", "other"})
 

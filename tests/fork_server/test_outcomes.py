@@ -126,9 +126,10 @@ def test_a_persistent_child_makes_so_many_calls():
 def test_record(options, tmp_path):
     with server([parser(), "@@"], **options) as forks:
         dull = forks.run(b"dull")
-        session = forks.record(b"bug", output=tmp_path / "crash")
+        session = forks.record(b"bug", output=tmp_path / "crash", lean=True)
         assert forks.run(b"dull") == dull
     assert (session.returncode, session.timed_out) == (-signal.SIGSEGV, False)
+    assert not (session.path / "perf.data").exists()
     assert "planted" in ptcap_command("history", session.path).stdout
 
 

@@ -42,7 +42,9 @@ static void translate(struct state *state)
 {
     uint64_t words[2] = {state->target, 0};
 
+    __sync_fetch_and_add(&control->translating, 1);
     ask(TRANSLATE, words);
+    __sync_fetch_and_sub(&control->translating, 1);
     state->resume = (uint64_t)(words[0] == TRANSLATED ? look_up : jump);
     if (words[0] == UNTRANSLATABLE)
         give_up();

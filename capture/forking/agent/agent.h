@@ -68,10 +68,10 @@ struct mailbox {
 struct control {
     struct setup setup;
     uint32_t doorbell, released, is_lost, is_untidy;
-    uint32_t server, recorded, order, is_announced;
-    int64_t reported_to;
-    uint32_t zero, trusted_count;
-    uint64_t helped_ns;
+    uint32_t server, recorded, order, translating;
+    uint64_t progress, reported_to;
+    uint32_t child, zero;
+    uint64_t helped_ns, trusted_count;
     uint8_t states[MAILBOXES]; /* whether each has been asked */
     struct mailbox mailboxes[MAILBOXES];
     struct {
@@ -120,6 +120,12 @@ static inline void copy(void *to, const void *from, size_t size)
     __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(size) : : "memory");
 }
 
+static inline _Noreturn void quit(void)
+{
+    for (;;)
+        SYS(exit_group, 0);
+}
+
 static inline bool is_ours(uint64_t address)
 {
     return HOME <= address && address < INPUT;
@@ -142,6 +148,12 @@ void note_loss(void);
 /* asking.c. `words` are the question's arguments, and then its answer. */
 void ask(enum question question, uint64_t words[2]);
 void await_release(void);
+
+/* reporting.c */
+void take_order(void), start_run(void), end_run(void);
+bool report_return(void); /* of a persistent function. False if its child has lost the pipe. */
+int await_child(int32_t pid);
+void report_end(int32_t pid, int status);
 
 /* serving.c. Both return in a child, with the state in which it is to run. */
 void serve(struct state *state);

@@ -1,11 +1,4 @@
-/*
- * The server's loop, in AFL's protocol: an order of 4 bytes asks for a run, and the reports are
- * the child's pid (only for AFL) and then its wait status.
- *
- * A persistent child takes orders and reports by itself, which spares two switches in each run.
- * It can be killed at any moment, so the kernel itself notes how far it has come: `read` puts the
- * order in the control page, and `sendfile` moves `reported_to` as it sends the status.
- */
+/* The server's loop, and the start of each child. */
 #include "agent.h"
 
 #include <sched.h>
@@ -13,7 +6,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define ZERO_AT (CONTROL - HOME + offsetof(struct control, zero)) /* in the shared file */
 #define RED_ZONE 128
 
 /* What the kernel does not pass on to a fork, or the server has had to change. */
@@ -22,36 +14,11 @@ struct heritage {
     struct action on_child;
 };
 
-static _Noreturn void quit(void)
-{
-    for (;;)
-        SYS(exit_group, 0);
-}
-
-static void take_order(void)
-{
-    if (control->order == NO_RUN && SYS(read, process->setup.orders, &control->order, 4) != 4)
-        quit();
-}
-
-static void report(int32_t word)
-{
-    if (SYS(write, process->setup.reports, &word, 4) != 4)
-        quit();
-}
-
-static void end_run(void)
-{
-    control->order = NO_RUN;
-    control->is_announced = false;
-    control->reported_to = ZERO_AT;
-}
-
-/* As the C library's fork does it, but with no handlers to run, and no signal at the end. */
+/* As the C library's fork does it, but with no handlers to run. */
 static long fork_quietly(const struct heritage *heritage)
 {
     const struct setup *setup = &process->setup;
-    long flags = (setup->tid_address ? CLONE_CHILD_SETTID : 0) |
+    long flags = SIGCHLD | (setup->tid_address ? CLONE_CHILD_SETTID : 0) |
                  (setup->clears_tid ? CLONE_CHILD_CLEARTID : 0);
     long pid = SYS(clone, flags, 0, 0, setup->tid_address);
 
@@ -114,9 +81,7 @@ static void prepare_call(struct state *state)
 
 static void start_call(struct state *state)
 {
-    control->is_announced = true;
-    if (process->setup.is_for_afl)
-        report(process->pid);
+    start_run();
     prepare_call(state);
     *(uint64_t *)(state->rsp -= 8) = (uint64_t)returned;
     go_on_at(state, process->setup.function);
@@ -135,8 +100,7 @@ void call_again(struct state *state)
     const struct setup *setup = &process->setup;
 
     if (++process->calls >= setup->calls || process->is_native != setup->is_native ||
-        process->is_confined || SYS(getpid) != process->pid || has_children() ||
-        SYS(sendfile, setup->reports, setup->memory, &control->reported_to, 4) != 4)
+        process->is_confined || SYS(getpid) != process->pid || has_children() || !report_return())
         quit();
     end_run();
     take_order();
@@ -148,7 +112,7 @@ void call_again(struct state *state)
 /* One call of the program's own code, once the caller has attached a recording. */
 static _Noreturn void be_recorded(struct state *state)
 {
-    control->is_announced = true;
+    start_run();
     unwrap_handlers();
     SYS(prctl, PR_SET_PTRACER, process->setup.caller);
     prepare_call(state);
@@ -187,9 +151,9 @@ void serve(struct state *state)
     process->is_native = setup->is_native;
     become_server(&heritage);
     for (;;) {
-        int status = 0;
-
         take_order();
+        if (!setup->function)
+            start_run();
         for (uint32_t i = 0; i < setup->rewound_count; i++)
             SYS(lseek, control->rewound[i].descriptor, control->rewound[i].offset, SEEK_SET);
         long pid = fork_quietly(&heritage);
@@ -198,17 +162,9 @@ void serve(struct state *state)
             quit();
         if (!pid)
             return become_child(state, &heritage);
-        if (!setup->function && setup->is_for_afl)
-            report(pid);
-        SYS(wait4, pid, &status, __WALL);
+        int status = await_child(pid);
+
         sweep(pid);
-
-        bool is_owed = control->order != NO_RUN && control->reported_to == ZERO_AT;
-
-        if (is_owed && setup->function && !control->is_announced)
-            continue; /* the order is still to be carried out */
-        end_run();
-        if (is_owed)
-            report(status);
+        report_end(pid, status);
     }
 }

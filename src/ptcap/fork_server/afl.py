@@ -34,6 +34,8 @@ _ENABLED, _MAP_SIZE, _SHARED_INPUT = 0x8000_0001, 0x4000_0000, 0x0100_0000  # FS
 def serve(request: Serve) -> int:
     """Until AFL goes. Where it has asked for only one run, end as that does."""
     env = {name: text for name, text in request.command.env.items() if b"__AFL_" not in name}
+    if preloaded := env.get(b"AFL_PRELOAD"):
+        env[b"LD_PRELOAD"] = preloaded  # which launcher.c has kept from Python
     streams = {n: n for n in request.command.descriptors if n not in (ORDERS, REPORTS)}
     request = request._replace(
         command=request.command._replace(env=env, descriptors=streams),

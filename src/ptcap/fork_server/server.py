@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, Unpack
 
 from ptcap.capture.caller import inherit
 from ptcap.capture.caller.client import spawn
@@ -19,11 +20,13 @@ from ptcap.capture.caller.pipes import Pipes, Redirect
 from ptcap.capture.forking import memory
 from ptcap.capture.target.repeatable import fixed_addresses_if_allowed
 from ptcap.errors import UsageError
+from ptcap.fork_server.one_cpu import OneCpu
 from ptcap.fork_server.runs import CALLS_PER_CHILD, Runs, request_for
 from ptcap.units import format_size, parse_time
 
 if TYPE_CHECKING:
     from ptcap.capture.caller.request import Output
+    from ptcap.capture.options import RecordingOptions
     from ptcap.reader.session.directory import Session
 
 Data = bytes | bytearray | memoryview
@@ -82,8 +85,8 @@ class ForkServer:
         self._turn = threading.RLock()
         with contextlib.ExitStack() as stack:
             parent = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None
-            temporary = tempfile.TemporaryDirectory(None, "ptcap-", parent, True)
-            folder = stack.enter_context(temporary)
+            folder = tempfile.mkdtemp(prefix="ptcap-", dir=parent)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self._path = os.path.join(folder, "input")
             self._stdin = stack.enter_context(open(self._path, "w+b", 0))
             command = inherit.command(argv, {}, env, cwd)
@@ -103,6 +106,9 @@ class ForkServer:
             self._runs = Runs(self._request, spawn)
             stack.callback(self._runs.close)
             self._bitmap = memoryview(self._runs.connection.bitmap)
+            follows = self._request.cpu == "auto" and not self._request.is_native
+            server = self._runs.connection.held.pid
+            self._placement = OneCpu(server) if follows else contextlib.nullcontext()
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -120,7 +126,7 @@ class ForkServer:
     def run(self, input: Data) -> Outcome:
         """Run one input. Any process that it leaves running is killed."""
         runs, bitmap = self._runs, self._bitmap
-        with self._turn:
+        with self._turn, self._placement:
             self._put(input)
             bitmap[:] = _EMPTY
             try:
@@ -135,20 +141,28 @@ class ForkServer:
             timed_out = is_late and returncode == -signal.SIGKILL
             return Outcome(returncode, timed_out, complete, bytes(bitmap))
 
-    def record(self, input: Data, *, output: Output = None, force: bool = False) -> Session:
+    def record(
+        self,
+        input: Data,
+        *,
+        output: Output = None,
+        force: bool = False,
+        **options: Unpack[RecordingOptions],
+    ) -> Session:
         """Record one input as an ordinary session, with every library in it.
 
         That is a new run of the whole command, or in persistent mode one call in a new child.
+        `options` are those of `ptcap.run`, such as `last` or `core`.
         """
         from ptcap.recorder import run
 
         command, streams = self._request.command, self._request.command.descriptors
-        backend = "direct" if self._request.is_native else "software"
+        options.setdefault("backend", "direct" if self._request.is_native else "software")
         with self._turn:
             self._put(input)
             if self._request.persistent:
                 with self._runs.uncounted():
-                    return self._record_call(output, force, backend)
+                    return self._record_call(output, force, options)
             with fixed_addresses_if_allowed():
                 return run(
                     command.argv,
@@ -160,14 +174,15 @@ class ForkServer:
                     stdout=streams.get(1),
                     stderr=streams.get(2),
                     timeout=self._time_to_record(),
-                    backend=backend,
+                    **options,
                 )
 
-    def _record_call(self, output: Output, force: bool, backend: str) -> Session:
+    def _record_call(self, output: Output, force: bool, options: RecordingOptions) -> Session:
         """The program's main may never pass it the input, so this attaches to a child that will."""
         from ptcap.recorder import attach
 
         runs, bitmap, control = self._runs, self._bitmap, self._runs.connection.control
+        options.setdefault("duration", self._time_to_record())
         control.recorded = 1
         runs.order()
         try:
@@ -178,8 +193,7 @@ class ForkServer:
                 output=output,
                 force=force,
                 on_start=lambda _: runs.connection.release(),
-                duration=self._time_to_record(),
-                backend=backend,
+                **options,
             )
         finally:
             runs.kill()
