@@ -80,7 +80,7 @@ class BuildLauncher(Command):
 setup(
     packages=list(PACKAGES),
     package_dir=ROOTS,
-    package_data={"": ["py.typed", "*.pyi", "*.html", "*.css", "*.js", "*.bin"]},
+    package_data={"": ["py.typed", "*.pyi", "*.html", "*.css", "*.js", "*/*.js", "*.bin"]},
     include_package_data=False,
     ext_modules=EXTENSIONS,
     scripts=["src/ptcap/launcher.c"],

@@ -58,6 +58,16 @@ def thread_note(tid: int | None) -> list[str]:
     return [f"only thread {tid} is counted, as --tid asked"] * (tid is not None)
 
 
+def ending_note(session: Session, prefix: str = "") -> list[str]:
+    """For the pages that do not show how a run ended."""
+    if session.crash:
+        return [f"{prefix}the run crashed with {session.crash}"]
+    if session.timed_out or session.returncode:
+        ending = "ran out of time" if session.timed_out else f"has status {session.returncode}"
+        return [f"{prefix}the run {ending}"]
+    return []
+
+
 def write(
     path: Path, data: dict[str, object], title: str, facts: list[str], missing: list[str]
 ) -> str:

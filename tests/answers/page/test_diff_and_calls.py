@@ -7,7 +7,7 @@ import pytest
 
 from ptcap import decode
 from tests.answers.page.reading import cells, flame, number, table, text, tip, words
-from tests.decode.programs import record
+from tests.decode.programs import program, record
 from tests.export.decoded import sessions
 from tests.support import build, ptcap_command
 
@@ -53,6 +53,11 @@ def test_a_diff_under_a_function(show):
     assert "only what ran under count" in text(page, "#summary")
 
 
+def test_a_diff_says_that_a_run_crashed(show):
+    page = show("diff", requests(), record(program("crashes.c"), "store"))
+    assert page.texts("#missing li")[0].startswith("new: the run crashed with SIGSEGV")
+
+
 def test_calls_have_a_histogram_and_each_its_graph(show):
     found, page = decode.function_calls(requests(), "handle"), show("calls", requests(), "handle")
     assert text(page, "#title") == "800 calls of handle"
@@ -81,6 +86,7 @@ def test_one_call_with_its_values(show):
     assert sum(number(row["Own"]) for row in table(page)) == call.instructions
 
 
+@pytest.mark.soak
 def test_calls_that_were_all_cut_short(show):
     page = show("calls", requests(), "exit")
     assert cells(page, "#calls tbody tr")[1][0] == "1, cut short"

@@ -184,6 +184,7 @@ def test_a_tree_too_large_is_cut_and_says_what_is_exact(show, monkeypatch):
     assert "at least" in text(page, "#matches")
 
 
+@pytest.mark.soak
 def test_source_text_is_left_out_if_it_is_unwanted_or_newer_than_the_run(show, tmp_path):
     source = shutil.copy(PROGRAMS / "answers/deep.c", tmp_path)
     subprocess.run([tool("gcc"), "-g", "-O1", "-o", tmp_path / "deep", source], check=True)

@@ -15,7 +15,7 @@ def test_a_clean_run_has_no_alert(show):
     assert show("report", counted()).texts(".alert") == []
 
 
-@pytest.mark.parametrize("in_a_thread", [[], ["threaded"]])
+@pytest.mark.parametrize("in_a_thread", [[], pytest.param(["threaded"], marks=pytest.mark.soak)])
 def test_a_crash_has_its_signal_place_and_stack(show, in_a_thread):
     session = record(program("crashes.c"), "store", *in_a_thread)
     page, line = show("report", session), marked_line("crashes.c", "store")
@@ -27,6 +27,7 @@ def test_a_crash_has_its_signal_place_and_stack(show, in_a_thread):
     assert "*nowhere = 1;" in text(page, "#source .fault")
 
 
+@pytest.mark.soak
 def test_a_crash_that_a_handler_reports_is_shown_at_its_fault(show):
     page = show("report", record(build("behaviour/deaths.c"), "aborted_in_handler"))
     assert text(page, ".alert summary").startswith("Crashed with SIGSEGV at 0x1238")
@@ -34,11 +35,13 @@ def test_a_crash_that_a_handler_reports_is_shown_at_its_fault(show):
     assert page.texts(".alert p") == ["A handler ran after it."]
 
 
+@pytest.mark.soak
 def test_a_filter_that_hides_the_place_of_a_crash_is_owned_up_to(show):
     page = show("report", record(program("crashes.c"), "abort", filter="main"))
     assert "This is only the last place that was traced." in page.texts(".alert p")
 
 
+@pytest.mark.soak
 def test_the_frames_of_an_overflowed_stack_are_counted_and_not_listed(show):
     page = show("report", overflowed())
     (end,) = decode.history(overflowed(), count=0)
@@ -52,7 +55,7 @@ def test_the_frames_of_an_overflowed_stack_are_counted_and_not_listed(show):
     ("script", "title", "place"),
     [
         ("exit 3", "Failed with exit status 3", "_exit"),
-        ("kill $$", "Was killed by SIGTERM", "kill"),
+        pytest.param("kill $$", "Was killed by SIGTERM", "kill", marks=pytest.mark.soak),
     ],
 )
 def test_a_failure_has_its_status_place_and_stack(show, script, title, place):

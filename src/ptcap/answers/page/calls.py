@@ -84,15 +84,17 @@ class CallsPage:
 
     def _add_listed(self, listed: list[Call], keep: int) -> list[int]:
         counted = self._count(keep, False, None)
-        paths, wanted = Paths(counted), {(call.tid, call.start, call.end) for call in listed}
+        keys = [(c.tid, -1 if c.index is None else c.index, c.start, c.end) for c in listed]
+        paths, wanted = Paths(counted), set(keys)
         trees: dict[tuple[int, ...], int] = {}
         for thread in counted.threads:
             for packed in (packed for ranking in thread.rankings for packed in ranking):
-                key = thread.tid, *FACTS.unpack_from(packed)[3:5]
+                index, _, _, start, end, *_ = FACTS.unpack_from(packed)
+                key = thread.tid, max(index, -1), start, end
                 if key in wanted and key not in trees:
                     trees[key] = len(trees) + 1
                     self._add_paths(paths, paths.tree_of_call(thread, packed))
-        return [trees[call.tid, call.start, call.end] for call in listed]
+        return [trees[key] for key in keys]
 
     def _add_paths(self, paths: Paths, tree: Tree) -> None:
         order = sorted(paths.inclusive(dict.fromkeys([0, *tree], 0)))

@@ -151,7 +151,8 @@ def _write_page(
     title = f"{plural(found.count, 'call')} of {_decoding.label(found.function, NAME_WIDTH)}"
     facts = [f"{found.cut_short:,} more cut short"] * bool(found.cut_short)
     facts += [_page.title_of(session), "Intel PT" if session.is_hardware else "software trace"]
-    return _page.write(path, data, title, facts, missing + _caveats(session, found))
+    notes = _page.ending_note(session) + missing + _caveats(session, found)
+    return _page.write(path, data, title, facts, notes)
 
 
 def _summary_lines(found: FunctionCalls, sort: str | None) -> list[str]:

@@ -123,7 +123,8 @@ def command(
         about += [f"only what ran under {under}"] * (under is not None)
         about += [] if fail_above is None else [_verdict(costs, fail_above)]
         title = f"{old.path.name} -> {new.path.name}"
-        lines += ["", _page.write(html, diff_data(costs, *trees), title, about, missing)]
+        notes = _page.ending_note(old, "old: ") + _page.ending_note(new, "new: ") + missing
+        lines += ["", _page.write(html, diff_data(costs, *trees), title, about, notes)]
     _print(as_json, facts, lines, missing)
     if fail_above is not None:
         _show.echo_lines([_verdict(costs, fail_above)], err=as_json or not passed)

@@ -28,7 +28,7 @@ export const NOUNS = {instructions: "instructions", time: "time", waited: "waiti
 export const isTime = (measure) => measure === "time" || measure === "waited";
 export const amount = (measure, value) => isTime(measure) ? duration(value) : count(value);
 
-export function growth(before, after) {
+function growth(before, after) {
   if (before === after) return "no change";
   const ratio = before ? `${after > before ? "+" : ""}${(100 * (after / before - 1)).toFixed(2)}%`
                        : "new";

@@ -1,20 +1,20 @@
 // The heading and the switches. Each part that is imported here draws itself.
-import {} from "./alerts.js";
-import {data, forests, isDiff} from "./data.js";
 import {$, fill} from "./dom.js";
-import {change, joined, NOUNS, plural} from "./format.js";
-import {reshape} from "./model.js";
-import {} from "./panel.js";
-import {} from "./scope.js";
-import {} from "./search.js";
-import {setView, view, watch} from "./state.js";
-import {} from "./table.js";
-import {hideTip} from "./tip.js";
+import {change, count, joined, NOUNS, plural} from "./format.js";
+import {data, forests, isDiff} from "./model/data.js";
+import {reshape} from "./model/shown.js";
+import {setView, view, watch} from "./model/state.js";
+import {} from "./parts/alerts.js";
+import {} from "./parts/panel.js";
+import {} from "./parts/scope.js";
+import {} from "./parts/search.js";
+import {} from "./parts/table.js";
+import {hideTip} from "./parts/tip.js";
 
 const sumOf = (name) => forests.native.own[name].reduce((a, b) => a + b, 0);
 
 function totals() {
-  if (data.calls) return [data.unlisted && `${plural(data.unlisted, "call")} too many to list`];
+  if (data.calls) return [data.unlisted && `the list leaves out ${count(data.unlisted)}`];
   if (!isDiff) return [plural(sumOf("instructions"), "instruction")];
   return [`instructions ${change(sumOf("old"), sumOf("instructions"))}`,
           data.systemCalls && `system calls ${change(...data.systemCalls)}`];

@@ -1,13 +1,13 @@
 // The flame graph. Only the rows in sight are in the document, and a search only restyles them.
+import {$, element, hasModifier, isSelecting, setCursor} from "../dom.js";
+import {amount, NOUNS, percent, plural} from "../format.js";
+import {functions, isDiff} from "../model/data.js";
+import {layOut} from "../model/layout.js";
+import {isSearching, MARKS, SCOPE, shown, TREE} from "../model/shown.js";
+import {setView, view, watch} from "../model/state.js";
+import {childrenOf} from "../model/tree.js";
 import {colour} from "./colours.js";
-import {functions, isDiff} from "./data.js";
-import {$, element, hasModifier, isSelecting, setCursor} from "./dom.js";
-import {amount, NOUNS, percent, plural} from "./format.js";
-import {layOut} from "./layout.js";
-import {isSearching, MARKS, SCOPE, shown, TREE} from "./model.js";
-import {setView, view, watch} from "./state.js";
 import {addTips, below, figuresOf, hideTip, showTip} from "./tip.js";
-import {childrenOf} from "./tree.js";
 
 const ROW = 20, LETTER = 6.6, LABELLED = 22, READABLE = 90; // pixels
 const SPARE_ROWS = 8;

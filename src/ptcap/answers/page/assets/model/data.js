@@ -1,6 +1,6 @@
 // What ptcap wrote into the page, unpacked.
-import {$} from "./dom.js";
-import {baseName} from "./format.js";
+import {$} from "../dom.js";
+import {baseName} from "../format.js";
 
 export const text = $("data").textContent;
 export const data = JSON.parse(text);

@@ -1,8 +1,8 @@
 // How many calls took how much. Heights are logarithmic, so that one slow call in a million shows.
-import {data} from "./data.js";
-import {$, element, fill, makeList, option} from "./dom.js";
-import {amount, isTime, NOUNS, percent, plural} from "./format.js";
-import {view} from "./state.js";
+import {$, element, fill, makeList, option} from "../dom.js";
+import {amount, isTime, NOUNS, percent, plural} from "../format.js";
+import {data} from "../model/data.js";
+import {view} from "../model/state.js";
 import {addTips, below, showTip} from "./tip.js";
 
 const TICKS = 5;

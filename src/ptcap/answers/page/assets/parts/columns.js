@@ -1,9 +1,9 @@
 // The columns of the table of functions. Each has a `value` to sort by, and draws a `cell`.
-import {data, functions, isDiff} from "./data.js";
-import {element} from "./dom.js";
-import {changeClass, count, isTime, NOUNS, shareCell, signed} from "./format.js";
-import {shown} from "./model.js";
-import {view} from "./state.js";
+import {element} from "../dom.js";
+import {changeClass, count, isTime, NOUNS, shareCell, signed} from "../format.js";
+import {data, functions, isDiff} from "../model/data.js";
+import {shown} from "../model/shown.js";
+import {view} from "../model/state.js";
 
 const NAME_ROOM = 240, LETTER = 7.8; // pixels
 
@@ -16,8 +16,10 @@ function nameCell(id, pixels) {
   const {name, brief} = functions[id];
   const cell = element("td", "name", name.length * LETTER > pixels ? brief : name);
   const ran = (calls, measure) => own(calls)(id) + total(measure)(id) > 0;
-  if (isDiff && ran("calls", "instructions") !== ran("oldCalls", "old"))
-    cell.prepend(element("span", "faint", ran("oldCalls", "old") ? "(vanished) " : "(new) "));
+  if (isDiff && ran("calls", "instructions") !== ran("oldCalls", "old")) {
+    const status = ran("oldCalls", "old") ? "vanished" : "new";
+    cell.prepend(element("span", "faint", `(${status}${shown.areSumsGiven ? "" : " here"}) `));
+  }
   return cell;
 }
 

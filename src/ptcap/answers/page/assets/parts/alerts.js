@@ -1,11 +1,11 @@
 // A crash, a failure or lost trace: what it was, where, and the stack, which leads into the graph.
-import {data, functions} from "./data.js";
-import {$, element, fill, makeList, option} from "./dom.js";
-import {baseName, joined, plural} from "./format.js";
+import {$, element, fill, makeList, option} from "../dom.js";
+import {baseName, joined, plural} from "../format.js";
+import {data, functions} from "../model/data.js";
+import {reshape, shown} from "../model/shown.js";
+import {findPath} from "../model/tree.js";
 import {reveal} from "./graph.js";
-import {reshape, shown} from "./model.js";
 import {showLine} from "./source.js";
-import {findPath} from "./tree.js";
 
 const RUNTIME = /^(libc|libpthread|libstdc\+\+|libgcc_s|ld)[.-]|^$|^\[/;
 

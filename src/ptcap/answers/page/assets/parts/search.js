@@ -1,10 +1,10 @@
 // The search box, its total, and the way from one match to the next, the largest first.
-import {functions} from "./data.js";
-import {$, hasModifier} from "./dom.js";
-import {count, NOUNS, percent, plural} from "./format.js";
+import {$, hasModifier} from "../dom.js";
+import {count, NOUNS, percent, plural} from "../format.js";
+import {functions} from "../model/data.js";
+import {isSearching, MARKS, shown} from "../model/shown.js";
+import {setView, view, watch} from "../model/state.js";
 import {reveal} from "./graph.js";
-import {isSearching, MARKS, shown} from "./model.js";
-import {setView, view, watch} from "./state.js";
 
 let position = -1, found = 0, counted;
 

@@ -1,9 +1,9 @@
 // The slowest calls with their causes. The graph and the table are of the one that is chosen.
-import {data, functions} from "./data.js";
-import {$, element, fill, makeList} from "./dom.js";
-import {amount, count} from "./format.js";
+import {$, element, fill, makeList} from "../dom.js";
+import {amount, count} from "../format.js";
+import {data, functions} from "../model/data.js";
+import {setView, view, watch} from "../model/state.js";
 import {drawHistogram, onBars} from "./histogram.js";
-import {setView, view, watch} from "./state.js";
 
 const HEADINGS = {instructions: "Instructions", waited: "Waited", time: "Time"};
 

@@ -1,11 +1,11 @@
 // The line that says what the graph and the table are of, with the ways back out.
+import {$, element, fill} from "../dom.js";
+import {change, duration, isTime, NOUNS, percent, plural} from "../format.js";
+import {data, functions, isDiff} from "../model/data.js";
+import {reshape, SCOPE, shown} from "../model/shown.js";
+import {setView, view, watch} from "../model/state.js";
 import {chosenCall} from "./calls.js";
-import {data, functions, isDiff} from "./data.js";
-import {$, element, fill} from "./dom.js";
-import {change, duration, isTime, NOUNS, percent, plural} from "./format.js";
-import {reshape, SCOPE, shown} from "./model.js";
 import {chosenThreads} from "./processes.js";
-import {setView, view, watch} from "./state.js";
 
 const bold = (text) => element("b", "", text);
 

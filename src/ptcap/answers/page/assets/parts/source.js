@@ -1,7 +1,7 @@
 // A function's source lines, each with the instructions that ran there.
-import {data, functions, unpack} from "./data.js";
-import {$, element, fill} from "./dom.js";
-import {baseName, shareCell} from "./format.js";
+import {$, element, fill} from "../dom.js";
+import {baseName, shareCell} from "../format.js";
+import {data, functions, unpack} from "../model/data.js";
 
 const CONTEXT = 2; // lines
 

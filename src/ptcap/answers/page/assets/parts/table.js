@@ -1,8 +1,8 @@
 // The functions within the zoom. Rows are added as they are scrolled to.
+import {$, element, fill, makeList, setCursor} from "../dom.js";
+import {isSearching, SCOPE, shown} from "../model/shown.js";
+import {setView, view, watch} from "../model/state.js";
 import {columnsFor} from "./columns.js";
-import {$, element, fill, makeList, setCursor} from "./dom.js";
-import {isSearching, SCOPE, shown} from "./model.js";
-import {setView, view, watch} from "./state.js";
 import {addTips, below, figuresOf, showTip} from "./tip.js";
 
 const ROWS_AT_ONCE = 60;

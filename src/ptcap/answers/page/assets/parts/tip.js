@@ -1,9 +1,9 @@
 // The card that gives the figures of what the pointer or the keyboard is on.
-import {data, functions, isDiff} from "./data.js";
-import {$, element} from "./dom.js";
-import {amount, change, count, NOUNS, percent} from "./format.js";
-import {shown} from "./model.js";
-import {view} from "./state.js";
+import {$, element} from "../dom.js";
+import {amount, change, count, NOUNS, percent} from "../format.js";
+import {data, functions, isDiff} from "../model/data.js";
+import {shown} from "../model/shown.js";
+import {view} from "../model/state.js";
 
 const MARGIN = 8, DISTANCE = 14; // pixels
 const LONGEST_NAME = 240;

@@ -1,9 +1,9 @@
 // The colours of the graph, and their legend: by image, or in a diff by change.
-import {forests, functions, isDiff} from "./data.js";
-import {$, element, fill} from "./dom.js";
-import {percent} from "./format.js";
-import {isSearching, SCOPE, shown} from "./model.js";
-import {view, watch} from "./state.js";
+import {$, element, fill} from "../dom.js";
+import {percent} from "../format.js";
+import {forests, functions, isDiff} from "../model/data.js";
+import {isSearching, SCOPE, shown} from "../model/shown.js";
+import {view, watch} from "../model/state.js";
 
 const HUES = [30, 208, 135, 52, 262, 178, 4, 85];
 const GREY = {hue: 220, strength: 0.15};

@@ -1,9 +1,9 @@
 // The tree of processes and threads, from which the reader chooses what is counted.
-import {data, forests} from "./data.js";
-import {$, element, fill, makeList, option} from "./dom.js";
-import {count, plural, shareCell} from "./format.js";
-import {partsOf, partsText, reshape} from "./model.js";
-import {view, watch} from "./state.js";
+import {$, element, fill, makeList, option} from "../dom.js";
+import {count, plural, shareCell} from "../format.js";
+import {data, forests} from "../model/data.js";
+import {partsOf, partsText, reshape} from "../model/shown.js";
+import {view, watch} from "../model/state.js";
 import {addTips} from "./tip.js";
 
 const DEEPEST_INDENT = 12;

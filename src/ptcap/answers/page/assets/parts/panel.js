@@ -1,11 +1,11 @@
 // The chosen function: its figures, its callers and its callees, within the zoom.
-import {functions, isDiff} from "./data.js";
-import {$, element, fill, makeList, option} from "./dom.js";
-import {amount, change, changeClass, count, NOUNS, percent, plural, signed} from "./format.js";
-import {SCOPE, shown} from "./model.js";
+import {$, element, fill, makeList, option} from "../dom.js";
+import {amount, change, changeClass, count, NOUNS, percent, plural, signed} from "../format.js";
+import {functions, isDiff} from "../model/data.js";
+import {SCOPE, shown} from "../model/shown.js";
+import {setView, view, watch} from "../model/state.js";
+import {neighbours} from "../model/sums.js";
 import {drawSource} from "./source.js";
-import {setView, view, watch} from "./state.js";
-import {neighbours} from "./sums.js";
 import {addTips, figuresOf} from "./tip.js";
 
 const LISTED = 300;
