@@ -52,7 +52,7 @@ def test_snapshots(tmp_path):
     calls = [row for row in range(len(table)) if table.parent[row] == main]
     inner = [row for row in range(len(table)) if table.parent[row] in calls]
     first, second = inner[0], inner[-1]
-    recording = Recording(tmp_path / "s", config=TSC)
+    recording = Recording(tmp_path / "s", config=TSC, snapshot=True)
     recording.origin.pid = pid
     recording.mapping(next(m for m in software.mappings if m.filename.startswith("/")))
     flow, spans = (

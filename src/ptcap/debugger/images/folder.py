@@ -84,7 +84,7 @@ class Folder:
             for symbol in file.symbols.symbols
             if not symbol.name.endswith("@plt")
         ]
-        names = self.write(f"{file.image.name}.names", symbol_file(areas, symbols, elf.build_id))
+        names = self.write(f"{file.image.name}.names", symbol_file(areas, symbols, elf))
         self._link(_by_id(elf.build_id), names)
 
     def _link(self, name: str, target: Path) -> None:

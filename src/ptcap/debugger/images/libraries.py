@@ -118,7 +118,7 @@ class Libraries:
     def program_path(self) -> Path:
         if self.main:
             return self._path_of(self.main)
-        return self._folder.write("no-program", symbol_file([], [], is_program=True))
+        return self._folder.write("no-program", symbol_file([], []))
 
     def auxv(self) -> bytes:
         """A static program has no DT_DEBUG, so gdb is led to one by program headers of ours."""

@@ -15,6 +15,7 @@ from ptcap.elf.file import (
     SHT_NOTE,
     SHT_SYMTAB,
     STT_FUNC,
+    Elf,
     Symbol,
 )
 from ptcap.elf.symbol_file import SHT_STRTAB
@@ -26,7 +27,7 @@ MOST_SECTIONS = 60_000
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")  # Elf64_Ehdr
 _SECTION = struct.Struct("<IIQQQQIIQQ")  # Elf64_Shdr
 _SYMBOL = struct.Struct("<IBxHQQ")  # Elf64_Sym
-_ET_EXEC, _ET_DYN, _EM_X86_64 = 2, 3, 62
+_ET_DYN, _EM_X86_64 = 3, 62
 _GLOBAL_FUNCTION = 0x10 | STT_FUNC
 
 
@@ -39,10 +40,8 @@ class Area(NamedTuple):
     flags: int = SHF_ALLOC | SHF_EXECINSTR
 
 
-def symbol_file(
-    areas: Sequence[Area], symbols: Iterable[Symbol], build_id: str = "", is_program: bool = False
-) -> bytes:
-    """A symbol that lies in none of the areas is left out."""
+def symbol_file(areas: Sequence[Area], symbols: Iterable[Symbol], of: Elf | None = None) -> bytes:
+    """A library, or the debug file `of` an image. A symbol in none of the areas is left out."""
     areas = sorted(areas, key=lambda area: area.address)[:MOST_SECTIONS]
     strings, table = bytearray(1), bytearray(_SYMBOL.size)
 
@@ -55,7 +54,7 @@ def symbol_file(
         home = bisect_right(starts, address)
         if home and address - starts[home - 1] < areas[home - 1].size:
             table += _SYMBOL.pack(string(name), _GLOBAL_FUNCTION, home, address, size)
-    identity = bytes.fromhex(build_id)
+    identity = bytes.fromhex(of.build_id or "") if of else b""
     note = struct.pack("<III4s", 4, len(identity), NT_GNU_BUILD_ID, b"GNU") + identity
     note = note + bytes(-len(note) % 8) if identity else b""
 
@@ -69,7 +68,9 @@ def symbol_file(
     sections.append((names[1], SHT_SYMTAB, 0, 0, at + len(note), len(table), last, 1, 8, 24))
     sections.append((names[2], SHT_STRTAB, 0, 0, at + len(note + table), len(strings), 0, 0, 1, 0))
     body = note + table + strings + bytes(-len(strings) % 8)
-    kind = _ET_EXEC if is_program else _ET_DYN
+    entry = of.entry if of else 0  # gdb matches sections by their distance from it
     sizes = _HEADER.size, 0, 0, _SECTION.size, len(sections), last
-    header = _HEADER.pack(b"\x7fELF\2\1\1", kind, _EM_X86_64, 1, 0, 0, at + len(body), 0, *sizes)
+    header = _HEADER.pack(
+        b"\x7fELF\2\1\1", _ET_DYN, _EM_X86_64, 1, entry, 0, at + len(body), 0, *sizes
+    )
     return header + body + b"".join(_SECTION.pack(*section) for section in sections)
