@@ -39,13 +39,14 @@ json.dump({**found, "memory": peak("self") + peak(stub)}, open(FOUND, "w"))
 
 
 def run(bench):
+    """gzip has no lines to step by."""
     size = 200_000 if bench.quick else 7_000_000
-    _measure(bench, "gzip", ["gzip"], input=text(size))
-    count = 20_000 if bench.quick else 1_200_000
-    _measure(bench, "a server's requests", [build("answers/requests.c"), str(count)])
+    _measure(bench, "gzip", ["gzip"], STEPS[:2], input=text(size))
+    count = 20_000 if bench.quick else 5_300_000
+    _measure(bench, "a server's requests", [build("answers/requests.c"), str(count)], STEPS)
 
 
-def _measure(bench, name, argv, **options):
+def _measure(bench, name, argv, steps, **options):
     options |= {"backend": "software", "lean": True, "stdout": subprocess.DEVNULL}
     session = ptcap.run(argv, output=bench.scratch / name, **options)
     total = decode.profile(session, tree=False).instructions
@@ -66,7 +67,7 @@ def _measure(bench, name, argv, **options):
     given = {
         "ADDRESSES": [_never_run(session)],
         "POSITIONS": [total * tenth // 10 for tenth in range(1, 10)],
-        "STEPS": STEPS,
+        "STEPS": steps,
         "FOUND": str(result),
     }
     script.write_text("".join(f"{key} = {value!r}\n" for key, value in given.items()) + MEASURE)
@@ -75,10 +76,10 @@ def _measure(bench, name, argv, **options):
         subprocess.run([*gdb, "-x", script], check=True, capture_output=True)
         found.append(json.loads(result.read_text()))
     row("`reverse-continue` across all of it", statistics.median(f["across"] for f in found))
-    steps = [seconds for one in found for seconds in one["steps"]]
-    median = statistics.median(steps)
-    figure = f"{format_time(median)}, and at worst {format_time(max(steps))}"
-    bench.row("a step of each kind", figure, target=verdict(median * 1e3, INSTANT, " ms"))
+    taken = [seconds for one in found for seconds in one["steps"]]
+    median = statistics.median(taken)
+    figure = f"{format_time(median)}, and at worst {format_time(max(taken))}"
+    bench.row(f"a step: {', '.join(steps)}", figure, target=verdict(median * 1e3, INSTANT, " ms"))
     memory = max(one["memory"] for one in found)
     target = verdict(memory, MOST_MEMORY, " MB")
     bench.row("peak memory of gdb and the stub", f"{memory:.0f} MB", target=target)

@@ -14,7 +14,7 @@ from ptcap.decode.cpu_quirks import clock_settings, errata
 from ptcap.decode.image_files import ImageFile, open_image
 from ptcap.decode.memory import LAST_ADDRESS, NEVER, Memory
 from ptcap.decode.model import Function, Gap, Gaps, Image
-from ptcap.decode.pieces import Piece
+from ptcap.decode.pieces import Piece, Windows
 from ptcap.decode.records import GapRecord, gaps_in
 from ptcap.decode.stacks.inlined import InlinedRegion
 from ptcap.decode.stream_owners import Owners, Turn
@@ -82,6 +82,7 @@ class SessionContext:
         self.functions: dict[int, Function] = {}
         self.handovers: dict[int, dict[int, dict[int, bytes]]] = {}  # each process's survey
         self._pointer_files: dict[int, Path | None] = {}
+        self._windows = Windows()
         self._names: set[Names] = set()
         self._inlined: dict[Region, InlinedRegion] = {}
         self._files: dict[Image, ImageFile | None] = {}
@@ -130,7 +131,7 @@ class SessionContext:
         session = self.session
         pointers = None if mode == native.MODE_COVERAGE else self.pointer_file(piece.stream)
         return {
-            "data": piece.extent.read(session.streams[piece.stream]),
+            "data": piece.extent.read(session.streams[piece.stream], self._windows),
             "limit": piece.size,
             "errata": errata(session),
             "has_branches": session.config.branch,

@@ -46,11 +46,27 @@ class Extent(NamedTuple):
             position -= size
         return sum(self.spans[-1])
 
-    def read(self, stream: Stream) -> bytes | memoryview:
-        # A mapping of its own, so that the pages stop counting as ours when it is dropped.
-        data = copy.copy(stream).data
+    def read(self, stream: Stream, windows: Windows | None = None) -> bytes | memoryview:
+        data = (windows or Windows()).around(stream, self.spans[0][0] if self.spans else 0)
         parts = [data[offset : offset + size] for offset, size in self.spans]
         return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+class Windows:
+    """Maps a stream anew for each megabyte, so that pages stop counting as ours once they are read.
+
+    Small pieces that lie near each other share a mapping.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[Stream, int, memoryview] | None = None
+
+    def around(self, stream: Stream, offset: int) -> memoryview:
+        """All of the stream."""
+        last = self._last
+        if not last or last[:2] != (stream, offset >> 20):
+            last = self._last = stream, offset >> 20, copy.copy(stream).data
+        return last[2]
 
 
 class Piece(NamedTuple):
@@ -102,13 +118,14 @@ def _cut_run(session: Session, whole: Piece, size: int, skipped: int) -> Iterato
     # The software backend's coverage preset gives the time only when the mappings change.
     has_rare_times = not session.is_hardware and not session.config.tsc
     tsc = scanned = 0
+    windows = Windows()
     for (start, _), (stop, header_end) in zip(cuts, [*cuts[1:], (whole.size,) * 2], strict=True):
         while has_rare_times and scanned < start:
             upto = next(find_cuts(session, stream, extent, size, scanned + 8 * size), (start,))[0]
             earlier = extent.part(scanned, scanned := min(upto, start)).read(stream)
             tsc = native.count_packets(earlier, 0)[1] or tsc
         part = extent.part(start, header_end)
-        tsc = _header_tsc(part.read(stream)) or tsc
+        tsc = _header_tsc(part.read(stream, windows)) or tsc
         gap = "window" if skipped and start == cuts[0][0] > 0 else None if start else whole.gap
         yield whole._replace(
             extent=part, size=stop - start, gap=gap, tsc=_widen(tsc, whole.reference)
@@ -120,8 +137,9 @@ def find_cuts(
 ) -> Iterator[tuple[int, int]]:
     """The start and the end of a PSB+ about every `size` bytes, from `at` on."""
     known_errata, end, reach = errata(session), whole.size, max(size, 1 << 16)
+    windows = Windows()
     while at < end:
-        data = whole.part(at, at + reach).read(stream)
+        data = whole.part(at, at + reach).read(stream, windows)
         if found := native.find_cut(data, known_errata, session.config.branch):
             yield at + found[0], at + found[1]
         at += max(found[0] + size, found[1]) if found else reach

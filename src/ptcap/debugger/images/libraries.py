@@ -12,7 +12,7 @@ import re
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -75,6 +75,7 @@ class Libraries:
     def __init__(self, context: SessionContext, program: Program, folder: Folder) -> None:
         self._context, self._program, self._folder = context, program, folder
         self._path_of = cache(lambda library: folder.add(library.file))
+        self._code = lru_cache(2)(self._code_in)
         self.main: Library | None = None
         self.starts: list[int] = [0]  # of each era
         self._eras: list[list[Library]] = [[]]
@@ -211,9 +212,18 @@ class Libraries:
         return None
 
     def _has_code(self, start: int, end: int) -> bool:
-        return marks.OWN <= start < marks.OWN_END or any(
-            library.overlaps(start, end, only_code=True) for library in self.shown
+        ranges = self._code(self.era)
+        index = bisect_left(ranges, (end,))
+        return bool(index) and start < ranges[index - 1][1]
+
+    def _code_in(self, era: int) -> list[tuple[int, int]]:
+        ranges = (
+            (bias + segment.vaddr, bias + segment.vaddr + segment.memsz)
+            for file, bias in self._eras[era]
+            for segment in file.elf.segments
+            if segment.executable
         )
+        return sorted([*ranges, (marks.OWN, marks.OWN_END)])
 
     def _generated(self) -> Iterator[Symbol]:
         """The newest first."""

@@ -36,11 +36,17 @@ class Calls:
 
     def __init__(self, packed: bytes, callers: list[StackFrame], known: int) -> None:
         self._packed, self._callers, self._known = packed, callers, known
+        self._unpacked: dict[int, StackFrame] = {}
 
     def __len__(self) -> int:
         return max(self._known - 1, 0) + len(self._packed) // FRAME.size
 
     def __getitem__(self, index: int) -> StackFrame:
+        if index not in self._unpacked:
+            self._unpacked[index] = self._unpack(index)
+        return self._unpacked[index]
+
+    def _unpack(self, index: int) -> StackFrame:
         if index < self._known - 1:
             return self._callers[index]
         at = (index - max(self._known - 1, 0)) * FRAME.size
