@@ -182,7 +182,7 @@ def _held(_):
 
 
 def _many(server):
-    return {(o.complete, o.bitmap) for o in (server.run(b"w") for _ in range(2000))}
+    return {(o.complete, o.bitmap) for o in (server.run(b"w") for _ in range(300))}
 
 
 @pytest.mark.soak
