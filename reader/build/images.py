@@ -269,8 +269,12 @@ class Images:
 
     def _keep_symbols(self, file: io.FileIO, identity: str, filename: str, image: str) -> None:
         """Save the names that were split off into a debug file, which an upgrade may remove."""
-        elf, name = elf_in(file.fileno()), f"{layout.debug_prefix(image)}symbols"
-        if not elf or not lacks_symbols(elf) or self._room:
+        key, name = f"{identity}.symbols", f"{layout.debug_prefix(image)}symbols"
+        if self._store and not self._room and os.path.exists(f"{self._store}/{key}"):
+            (self._directory / layout.DEBUG).mkdir(exist_ok=True)
+            if self._take_stored(key, name):
+                return
+        if self._room or not (elf := elf_in(file.fileno())) or not lacks_symbols(elf):
             return
         in_root = partial(within, root) if (root := self._search.root_of(filename)) else None
         search = DebugSearch(
@@ -278,8 +282,8 @@ class Images:
         )
         if (debug := search.debug_file(elf, has_symbols)) and debug.path:
             (self._directory / layout.DEBUG).mkdir(exist_ok=True)
-            key, mode = f"{identity}.symbols", debug.path.stat().st_mode & 0o666 | 0o600
-            if not (self._take_stored(key, name) or self._write(name, symbols_only(debug), mode)):
+            mode = debug.path.stat().st_mode & 0o666 | 0o600
+            if not self._write(name, symbols_only(debug), mode):
                 self._keep_stored(key, name)
 
     def _save(self, file: io.FileIO, identity: str, name: str) -> Rejected | None:

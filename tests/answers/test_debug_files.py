@@ -46,6 +46,18 @@ def test_names_outlive_the_debug_file(tmp_path, monkeypatch, flags, name):
     assert calls_by_name(decode.profile(session))["main"] == 1
 
 
+def test_a_recorder_searches_for_names_only_until_it_has_them(tmp_path):
+    app = made(tmp_path / "build")
+    debug, away = app.with_suffix(".debug"), tmp_path / "away"
+    with ptcap.Recorder(backend="software") as recorder:
+        sessions = []
+        for old, new in [(debug, away), (away, debug), (debug, away)]:
+            old.rename(new)
+            sessions.append(recorder.run([app]))
+    counts = [calls_by_name(decode.profile(session))["main"] for session in sessions]
+    assert counts == [0, 1, 1]
+
+
 @pytest.mark.parametrize("flags", ["", "-m32 -nostdlib -shared"])
 def test_the_saved_symbols_are_the_debug_files(tmp_path, flags):
     (tmp_path / "f.c").write_text("static int f(void) { return 1; } int g(void) { return f(); }")
