@@ -56,6 +56,10 @@ def test_shortening(name, width, short):
     assert shorten(name, width) == short
 
 
+def test_a_python_closure_keeps_its_name():
+    assert shorten("Parser.rebuild.<locals>.<genexpr>", 32) == "Parser.rebuild.<genexpr>"
+
+
 @pytest.mark.parametrize("source", ["names/inlined.cpp", "names/inlined.rs"])
 def test_real_names_fit_and_keep_their_own(source):
     flags = ("-O0",) if source.endswith(".cpp") else ()

@@ -36,6 +36,8 @@ def shorten(name: str, width: int = WIDTH) -> str:
     """
     if len(name) <= width or not ("::" in name or name.endswith((")", ">"))):
         return name
+    if "::" not in name and ".<" in name:  # Python's f.<locals>.<lambda>, which has no arguments
+        return name.replace(".<locals>", "")
     return next((form for form in _forms(name) if len(form) <= width), None) or [*_forms(name)][-1]
 
 

@@ -145,7 +145,8 @@ def test_a_call_with_a_gap_stands_apart(tmp_path):
     copy = shutil.copytree(requests().path, tmp_path / "copy")
     os.unlink(next(m.image for m in ptcap.load(copy).mappings if "libc.so" in m.filename))
     found = decode.function_calls(ptcap.load(copy), "handle", slowest=0)
-    assert found.cut_short >= 8
+    # Eight go into the library. A gap lasts to the next PSB, and so may hide the next of them.
+    assert found.cut_short >= 4
     assert found.instructions.max < 200 * found.instructions.p50
     assert all(call.is_cut_short for call in found.cut_short_calls)
 

@@ -58,6 +58,8 @@ class Wanted:
     """A short or a full name, `IMAGE:NAME`, or `IMAGE:0xOFFSET`."""
 
     def __init__(self, text: str) -> None:
+        if not text.strip():
+            raise UsageError("the function's name is empty", remedy="give a name such as main")
         self._text = text
         placed = re.fullmatch(r"([^:<( ]+):(?!:)(.+)", text)
         self._image: str | None = placed[1] if placed else None
