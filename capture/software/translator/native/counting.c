@@ -1,16 +1,18 @@
-#include "counting.h"
+#include "explore.h"
 
 #include "../../../../src/ptcap/decode/native/edge_hash.h"
 
 enum { RAX, RCX };
 
 extern const uint8_t BUMP_LOAD[], BUMP_STORE[], STUB_TARGET[], FIND_CODE[], ARRIVE_PLACE[];
+extern const uint8_t QUICK_BUMP_LOAD[], QUICK_BUMP_STORE[];
 
 /* After a stub's code: the branch that leads to it, and the next stub for the same target. */
 struct waiting {
     uint32_t displacement, next;
 };
 
+#define LOOK_AHEAD 24 /* instructions */
 #define STUB_SIZE (STUB_END - STUB)
 
 /* A conditional branch whose taken side has an edge to count, after the block's end. */
@@ -20,10 +22,10 @@ struct side_exit {
 };
 
 /* The place of an address, or 0 if it is not covered. */
-static uint64_t place_of(const struct counting *counting, uint64_t ip)
+static uint64_t place_of(const struct source *source, uint64_t ip)
 {
-    for (size_t i = 0; i < counting->count; i++) {
-        const struct covered *code = &counting->covered[i];
+    for (size_t i = 0; i < source->counting.count; i++) {
+        const struct covered *code = &source->counting.covered[i];
 
         if (code->start <= ip && ip < code->end)
             return edge_place(code->salt, ip - code->start + code->offset);
@@ -31,30 +33,60 @@ static uint64_t place_of(const struct counting *counting, uint64_t ip)
     return 0;
 }
 
-static bool counts(const struct counting *counting, uint64_t from, uint64_t to)
+static bool counts(const struct source *source, uint64_t from, uint64_t to)
 {
-    return place_of(counting, from) && place_of(counting, to);
+    return place_of(source, from) && place_of(source, to);
 }
 
-/* rcx has been saved. */
-static void bump(struct unit *unit, const struct counting *counting, uint64_t from, uint64_t to)
+/* add, or, and, sub, xor, cmp and test: those that always set every arithmetic flag. */
+static bool sets_flags(const struct instruction *instruction)
 {
-    uint64_t source = edge_source(place_of(counting, from));
-    int64_t counter = COUNTING_BITMAP + edge_index(source, place_of(counting, to), BITMAP_SIZE);
-    uint8_t *code = append_template(unit, T_BUMP);
-    uint8_t *holes[] = {HOLE(code, BUMP, LOAD), HOLE(code, BUMP, STORE)};
+    const uint8_t *opcode = opcode_of(instruction);
 
-    for (int i = 0; i < 2; i++)
-        put32(holes[i], counter - (holes[i] + 4 - unit->memory));
+    if (*opcode == 0xf6 || *opcode == 0xf7)
+        return !(opcode[1] & 0x38);
+    return (*opcode < 0x40 && (*opcode & 7) < 6) ||
+           memchr("\x80\x81\x83\x84\x85\xa8\xa9", *opcode, 7);
 }
 
-static void count(struct unit *unit, const struct counting *counting, uint64_t from, uint64_t to)
+/* Whether the code from `ip` is sure to set the flags before it reads any. */
+static bool flags_are_dead(struct unit *unit, const struct source *source, uint64_t ip)
 {
-    if (!counts(counting, from, to))
+    for (int i = 0; i < LOOK_AHEAD && !source->counting.is_checked; i++) {
+        struct instruction next = {.ip = ip};
+
+        if (!ignores_flags(unit, source, &next))
+            break;
+        if (next.kind == PLAIN && sets_flags(&next))
+            return true;
+        if (next.kind != PLAIN && next.kind != JUMP && next.kind != CALL)
+            break;
+        ip = next.kind == PLAIN ? next.next : next.target;
+    }
+    return false;
+}
+
+static void count(struct unit *unit, const struct source *source, uint64_t from, uint64_t to)
+{
+    if (!counts(source, from, to))
         return;
+    uint64_t index =
+        edge_index(edge_source(place_of(source, from)), place_of(source, to), BITMAP_SIZE);
+    uint32_t counter = COUNTING_BITMAP + index; /* below the unit, so it wraps */
+
     begin(unit, T_COUNTING, to);
+    if (flags_are_dead(unit, source, to)) {
+        uint8_t *code = append_template(unit, T_QUICK_BUMP);
+
+        point(unit, HOLE(code, QUICK_BUMP, LOAD), counter - 1); /* a byte follows each */
+        point(unit, HOLE(code, QUICK_BUMP, STORE), counter - 1);
+        return;
+    }
     append_template(unit, T_SAVE_CX);
-    bump(unit, counting, from, to);
+    uint8_t *code = append_template(unit, T_BUMP);
+
+    point(unit, HOLE(code, BUMP, LOAD), counter);
+    point(unit, HOLE(code, BUMP, STORE), counter);
     append_template(unit, T_RESTORE_CX);
 }
 
@@ -109,7 +141,7 @@ static void publish(struct unit *unit, uint64_t ip, uint32_t offset)
 }
 
 /* Returns the displacement of a side exit that is still to be written, or NULL. */
-static uint8_t *conditional_branch(struct unit *unit, const struct counting *counting,
+static uint8_t *conditional_branch(struct unit *unit, const struct source *source,
                                    const struct instruction *branch)
 {
     const uint8_t *opcode = opcode_of(branch);
@@ -121,7 +153,7 @@ static uint8_t *conditional_branch(struct unit *unit, const struct counting *cou
         APPEND(unit, 2); /* if taken, it skips the next jump */
         begin(unit, T_COUNTING, branch->next);
         APPEND(unit, 0xeb, 5, 0xe9, 0, 0, 0, 0);
-    } else if (counts(counting, branch->ip, branch->target)) {
+    } else if (counts(source, branch->ip, branch->target)) {
         append(unit, near, sizeof near);
     } else {
         branch_to(unit, near, 2, branch->target);
@@ -136,19 +168,18 @@ static void push_return_address(struct unit *unit, const struct instruction *cal
     APPEND(unit, 0x51); /* push rcx */
 }
 
-static void final_branch(struct unit *unit, const struct counting *counting,
+static void final_branch(struct unit *unit, const struct source *source,
                          const struct instruction *branch)
 {
     if (branch->kind == JUMP) {
-        count(unit, counting, branch->ip, branch->target);
+        count(unit, source, branch->ip, branch->target);
         jump_to(unit, branch->target);
     } else if (branch->kind == CALL) {
         begin(unit, T_BORROW_CX, branch->ip);
         push_return_address(unit, branch);
         begin(unit, T_COUNTING, branch->target);
-        if (counts(counting, branch->ip, branch->target))
-            bump(unit, counting, branch->ip, branch->target);
         append_template(unit, T_RESTORE_CX);
+        count(unit, source, branch->ip, branch->target);
         jump_to(unit, branch->target);
     } else if (branch->kind == SYSCALL) {
         begin(unit, T_START, branch->ip);
@@ -158,7 +189,7 @@ static void final_branch(struct unit *unit, const struct counting *counting,
         load_address(unit, RCX, branch->next);
         jump_to(unit, branch->next);
     } else {
-        uint64_t place = place_of(counting, branch->ip);
+        uint64_t place = place_of(source, branch->ip);
 
         load_target(unit, branch);
         if (branch->kind == INDIRECT_CALL)
@@ -169,7 +200,7 @@ static void final_branch(struct unit *unit, const struct counting *counting,
     }
 }
 
-static void translate(struct unit *unit, const struct counting *counting,
+static void translate(struct unit *unit, const struct source *source,
                       const struct instruction *first, const struct instruction *end)
 {
     struct side_exit exits[MOST_BRANCHES], *exit = exits;
@@ -186,20 +217,20 @@ static void translate(struct unit *unit, const struct counting *counting,
         } else if (next->kind == PLAIN) {
             translate_rip_relative(unit, next);
         } else {
-            uint8_t *displacement = conditional_branch(unit, counting, next);
+            uint8_t *displacement = conditional_branch(unit, source, next);
 
             if (displacement)
                 *exit++ = (struct side_exit){displacement, next};
-            count(unit, counting, next->ip, next->next);
+            count(unit, source, next->ip, next->next);
         }
     }
     if (next == end)
         jump_to(unit, end[-1].next);
     else
-        final_branch(unit, counting, next);
+        final_branch(unit, source, next);
     for (struct side_exit *side = exits; side < exit; side++) {
         point(unit, side->displacement, unit->header->used);
-        count(unit, counting, side->branch->ip, side->branch->target);
+        count(unit, source, side->branch->ip, side->branch->target);
         jump_to(unit, side->branch->target);
     }
 }
@@ -231,7 +262,7 @@ static uint32_t append_counting_landing(struct unit *unit, uint64_t ip, uint64_t
     return offset;
 }
 
-void translate_counting(struct unit *unit, const struct counting *counting, uint64_t ip,
+void translate_counting(struct unit *unit, const struct source *source, uint64_t ip,
                         bool needs_landing, const struct block *block)
 {
     uint32_t *bucket = (uint32_t *)(unit->memory + UNIT_BUCKETS) + ip % LANDINGS, landing = 0;
@@ -243,20 +274,20 @@ void translate_counting(struct unit *unit, const struct counting *counting, uint
     /* Code that can change is followed only up to an instruction that might change it. */
     while (block && !last->stores && last + 1 < first + block->count)
         last++;
-    if (block && counting->is_checked)
+    if (block && source->counting.is_checked)
         checked = last->next - ip;
     if (needs_landing)
-        landing = append_counting_landing(unit, ip, place_of(counting, ip), COUNTING_CODE + *bucket,
+        landing = append_counting_landing(unit, ip, place_of(source, ip), COUNTING_CODE + *bucket,
                                           checked ? first->bytes : NULL, checked);
     uint32_t offset = unit->header->used;
 
     if (block)
-        translate(unit, counting, first, last + 1);
+        translate(unit, source, first, last + 1);
     else if (landing)
         jump_to(unit, ip);
     if (unit->failed)
         return;
-    if (block && !counting->is_checked)
+    if (block && !source->counting.is_checked)
         publish(unit, ip, offset);
     if (landing)
         __atomic_store_n(bucket, landing - COUNTING_CODE, __ATOMIC_RELEASE);

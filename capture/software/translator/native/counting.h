@@ -21,6 +21,8 @@ struct counting {
     bool is_checked; /* whether the code being translated is of the kind that may differ */
 };
 
+struct source;
+
 /* Gives `ip` a landing if it needs one, and the translation of `block` unless that is NULL. */
-void translate_counting(struct unit *unit, const struct counting *counting, uint64_t ip,
+void translate_counting(struct unit *unit, const struct source *source, uint64_t ip,
                         bool needs_landing, const struct block *block);

@@ -27,6 +27,14 @@
     hole BUMP_STORE
 1:  done BUMP
 
+/* The same where the flags do not matter. Borrowing rcx would cost three times as much. */
+    public QUICK_BUMP
+    cmp byte ptr [rip + SOME], 255
+    hole QUICK_BUMP_LOAD, 5
+    adc byte ptr [rip + SOME], 0
+    hole QUICK_BUMP_STORE, 5
+    done QUICK_BUMP
+
 /* Where a branch leads until its target has been translated. */
     public STUB
     mov gs:[SLOT_RCX], rcx

@@ -7,7 +7,7 @@
 
 static struct {
     PyObject *code, *len, *ip, *position, *near_branch_target;
-    PyObject *is_ip_rel_memory_operand, *ip_rel_memory_address;
+    PyObject *is_ip_rel_memory_operand, *ip_rel_memory_address, *rflags_read;
 } names;
 
 bool explore_init(void)
@@ -15,7 +15,7 @@ bool explore_init(void)
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
     return INTERN(code) && INTERN(len) && INTERN(ip) && INTERN(position) &&
            INTERN(near_branch_target) && INTERN(is_ip_rel_memory_operand) &&
-           INTERN(ip_rel_memory_address);
+           INTERN(ip_rel_memory_address) && INTERN(rflags_read);
 }
 
 /* Takes over a call's result, which is a number or NULL. */
@@ -130,6 +130,18 @@ struct agenda {
     unsigned likely_count, likely_done, possible_count, possible_done;
 };
 
+bool ignores_flags(struct unit *unit, const struct source *source, struct instruction *next)
+{
+    if (!contains(source, next->ip))
+        return false;
+    seek(unit, source, next->ip);
+    PyObject *decoded = unit->failed ? NULL : PyIter_Next(source->decoder);
+    bool result = decoded && describe(unit, source, decoded, next) && !FIELD(rflags_read);
+
+    Py_XDECREF(decoded);
+    return result;
+}
+
 static void expect(struct unit *unit, const struct source *source, struct agenda *agenda,
                    struct place place, PyObject *beyond)
 {
@@ -178,8 +190,7 @@ static bool translate(struct unit *unit, const struct source *source, struct pla
     if (unit->failed)
         return false;
     if (source->counting.covered) {
-        translate_counting(unit, &source->counting, place.ip, place.needs_landing,
-                           is_new ? block : NULL);
+        translate_counting(unit, source, place.ip, place.needs_landing, is_new ? block : NULL);
         return is_new;
     }
     if (place.needs_landing && !has_landing(unit, place.ip))

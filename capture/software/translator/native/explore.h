@@ -23,6 +23,9 @@ struct place {
 
 bool explore_init(void);
 
+/* Fills in `next`, whose ip is set. False if it reads a flag, or cannot be translated from here. */
+bool ignores_flags(struct unit *unit, const struct source *source, struct instruction *next);
+
 /*
  * Translates the block at `place`, then those that it can lead to within `source`, `budget` in all.
  * Likely places outside `source` are added to the list `beyond`.
