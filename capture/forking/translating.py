@@ -75,7 +75,7 @@ class Translations:
 
     def tidy(self) -> None:
         """No child is alive."""
-        if self._unit.room < memory.UNIT_SIZE // 4:
+        if self._unit.full or self._unit.room < memory.UNIT_SIZE // 4:
             self._unit.clear()
 
     def _trust(self, spans: list[range]) -> None:

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import ptcap
-from tests.capture.software.helpers import behaviour
+from tests.capture.software.helpers import behaviour, patch_supervisor
 from tests.fork_server.helpers import FUNCTION, deeds, parser, processes_of, seeded_inputs, server
-from tests.support import ptcap_command
+from tests.support import ptcap_command, unprivileged
 
 ENDS = {
     b"": 0,
@@ -102,6 +102,25 @@ def test_what_the_program_has_before_the_fork_point_stays():
         family = supervisor.children(recursive=True)
         assert len(family) == 3
     assert not any(process.is_running() for process in [supervisor, *family])
+
+
+def test_translations_that_fill_their_memory_are_a_loss_and_start_afresh(monkeypatch):
+    """Beside the table and the reserve, there is room for an exit, but not for the loader."""
+    size = 0x11000 + 0x200000 + 0x30000
+    patch_supervisor(monkeypatch, f"import ptcap.capture.forking.memory as m; m.UNIT_SIZE = {size}")
+    plugin = behaviour("plugin.c", "-shared", "-fPIC", "-DANSWER=2")
+    with server([deeds()], env={"LD_BIND_NOW": "1", "PLUGIN": str(plugin)}) as forks:
+        small, large = forks.run(b"exit"), forks.run(b"plugin")
+        assert (small.complete, large.complete, large.returncode) == (True, False, 2)
+        assert forks.run(b"exit") == small
+
+
+def test_a_user_without_privileges():
+    script = (
+        f"import ptcap; forks = ptcap.ForkServer([{str(deeds())!r}, '@@'], timeout=60);"
+        "print(forks.run(b'abort').returncode, forks.run(b'daemon').returncode)"
+    )
+    assert subprocess.check_output([*unprivileged(), sys.executable, "-c", script]) == b"-6 0\n"
 
 
 def test_a_named_fork_point():
