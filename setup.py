@@ -7,6 +7,7 @@ from pathlib import Path
 
 from setuptools import Command, Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
 ROOTS = {"ptcap": "src/ptcap", "ptcap.capture": "capture", "ptcap.reader": "reader"}
 
@@ -37,26 +38,35 @@ EXTENSIONS = [
 ]
 
 # The fork server's agent is copied into other programs, so it may need nothing from outside.
-_ALONE = ["-fno-sanitize=all", "-fno-lto", "-fno-profile-arcs"]
-EXTENSIONS.append(
-    Extension(
-        "ptcap.capture.forking._agent",
-        sources=sorted(map(str, Path("capture/forking/agent").glob("*.[cS]"))),
-        depends=sorted(map(str, Path("capture").glob("**/*layout.h")))
-        + sorted(map(str, Path("capture/forking/agent").glob("*.h"))),
-        extra_compile_args=[
-            *("-Os", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden", "-ffreestanding"),
-            *("-fno-stack-protector", "-mgeneral-regs-only", "-U_FORTIFY_SOURCE", *_ALONE),
-        ],
-        extra_link_args=["-nostdlib", "-Wl,-z,defs,-e,start", *_ALONE],
-    )
+AGENT = Extension(
+    "ptcap.capture.forking._agent",
+    sources=sorted(map(str, Path("capture/forking/agent").glob("*.[cS]"))),
+    depends=sorted(map(str, Path("capture").glob("**/*.h"))),
+    extra_compile_args=[
+        *("-Os", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden", "-ffreestanding"),
+        *("-fno-stack-protector", "-mgeneral-regs-only", "-fPIC", "-shared", "-nostdlib"),
+        "-Wl,-z,defs,-z,max-page-size=4096,-e,start",
+    ],
 )
+
+
+def plain_compiler():
+    """Without CFLAGS, which may ask for a sanitizer or for coverage."""
+    return shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
 
 
 class BuildWithAssembly(build_ext):
     def build_extensions(self):
         self.compiler.src_extensions = [*self.compiler.src_extensions, ".S"]
         super().build_extensions()
+
+    def build_extension(self, extension):
+        path = self.get_ext_fullpath(extension.name)
+        if extension.name != AGENT.name:
+            super().build_extension(extension)
+        elif self.force or newer_group(AGENT.sources + AGENT.depends, path):
+            self.mkpath(os.path.dirname(path))
+            self.spawn([*plain_compiler(), *AGENT.extra_compile_args, "-o", path, *AGENT.sources])
 
 
 class BuildLauncher(Command):
@@ -72,9 +82,10 @@ class BuildLauncher(Command):
         return self.distribution.scripts
 
     def run(self):
-        compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
         self.mkpath(self.build_dir)
-        self.spawn([*compiler, "-O2", "-o", f"{self.build_dir}/ptcap", *self.get_source_files()])
+        self.spawn(
+            [*plain_compiler(), "-O2", "-o", f"{self.build_dir}/ptcap", *self.get_source_files()]
+        )
 
 
 setup(
@@ -82,7 +93,7 @@ setup(
     package_dir=ROOTS,
     package_data={"": ["py.typed", "*.pyi", "*.html", "*.css", "*.js", "*/*.js", "*.bin"]},
     include_package_data=False,
-    ext_modules=EXTENSIONS,
+    ext_modules=[*EXTENSIONS, AGENT],
     scripts=["src/ptcap/launcher.c"],
     cmdclass={"build_ext": BuildWithAssembly, "build_scripts": BuildLauncher},
 )

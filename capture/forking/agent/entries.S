@@ -184,5 +184,20 @@
     mov eax, __NR_exit_group
     syscall
 
+/* A compiler may call these two, even in freestanding code. */
+    routine memcpy
+    mov rax, rdi
+    mov rcx, rdx
+    rep movsb
+    ret
+
+    routine memset
+    mov r8, rdi
+    mov eax, esi
+    mov rcx, rdx
+    rep stosb
+    mov rax, r8
+    ret
+
 .Leverything:
     .quad -1
