@@ -18,6 +18,7 @@ from ptcap.capture.caller.client import spawn
 from ptcap.capture.caller.inherit import Text
 from ptcap.capture.caller.pipes import Pipes, Redirect
 from ptcap.capture.forking import memory
+from ptcap.capture.options import RecordingOptions
 from ptcap.capture.target.repeatable import fixed_addresses_if_allowed
 from ptcap.errors import UsageError
 from ptcap.fork_server.one_cpu import OneCpu
@@ -26,7 +27,6 @@ from ptcap.units import format_size, parse_time
 
 if TYPE_CHECKING:
     from ptcap.capture.caller.request import Output
-    from ptcap.capture.options import RecordingOptions
     from ptcap.reader.session.directory import Session
 
 Data = bytes | bytearray | memoryview
