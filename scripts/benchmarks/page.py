@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import ptcap
-from scripts.benchmarks import PTCAP, format_time
+from scripts.benchmarks import PTCAP, execute, format_time
 from tests.judges.browser import browser
 
 # Each is timed up to the frame that shows it. Doing one twice gives the first view again.
@@ -24,6 +24,7 @@ TIMED = """new Promise((done) => {{
 
 def run(bench):
     argv = [sys.executable, *(["-S", "-c", "pass"] if bench.quick else ["-m", "pydoc", "json"])]
+    execute(argv)  # so that it runs from bytecode
     options = {"backend": "software", "lean": True, "stdout": subprocess.DEVNULL}
     session = ptcap.run(argv, output=bench.scratch / "python", **options)
     path, report = bench.scratch / "page.html", [PTCAP, "report", "-j1", session.path]
