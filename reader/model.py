@@ -28,6 +28,9 @@ class Segment(NamedTuple):
     `continues` says that the new bytes follow on from the new bytes before them, with nothing
     missing. `reference` is a TSC value from about the segment's time, or 0: it gives TSC packets
     their top 8 bits.
+
+    Up to 7 zeros of perf's padding, which decode as PAD packets, stay at the end if no AUX record
+    gives the length.
     """
 
     offset: int

@@ -19,7 +19,10 @@ Output = str | os.PathLike[str] | None
 
 
 class LiveRecording:
-    """A recording under way, as `on_start` gets it. Its methods may be called from any thread."""
+    """A recording under way, as `on_start` gets it. Its methods may be called from any thread.
+
+    It also has the `pid` of the target, and the name of the `backend`.
+    """
 
     def __init__(self, client: Client, live: Live) -> None:
         self.pid = live.pid

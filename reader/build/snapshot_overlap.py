@@ -2,6 +2,9 @@
 
 The rule is that of perf's intel_pt_find_overlap, so that both decode the same bytes, except that
 perf drops the start of a snapshot that adjoins the last one.
+
+The two are matched by the TSC of a PSB+, or by content where there is no TSC. Without a match, the
+new bytes start at the first PSB.
 """
 
 from __future__ import annotations

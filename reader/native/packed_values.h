@@ -1,4 +1,4 @@
-/* The packed form of values' records, which docs/session-format.md describes.
+/* The packed form of values' records, which session/values.py specifies.
  *
  * The software backend packs them, and values.c unpacks them.
  */

@@ -13,7 +13,8 @@ from ptcap.reader.perfdata.records import AUXTRACE_INTEL_PT, Auxtrace, AuxtraceI
 def extract_pt_auxtraces(source: Input) -> list[Auxtrace]:
     """The AUXTRACE records that are Intel PT, in file order, from a path or a buffer.
 
-    A file that is unfinished or cut gives its whole records, with a warning.
+    A file that is unfinished or cut gives its whole records, with a warning. So does one that
+    keeps its trace in samples. Each `data` is a view of the file or the buffer.
     """
     return _collect(source)[0]
 

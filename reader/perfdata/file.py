@@ -69,6 +69,9 @@ class PerfData:
 
     `source` is a path, a buffer or a binary file object. A file object, a FIFO and a compressed
     file are streams: their records can be read once, and `features` may be empty until then.
+
+    Attrs of any size and 32-bit recorders are read, and unknown records and features are kept.
+    Names are decoded with `os.fsdecode`.
     """
 
     def __init__(self, source: Input | ByteSource) -> None:
@@ -108,7 +111,11 @@ class PerfData:
         return self._attr_index.attrs
 
     def records(self, *types: int) -> Iterator[Record]:
-        """The whole records of the given types, or of all, in file order."""
+        """The whole records of the given types, or of all, in file order.
+
+        That is not time order. The ATTR and FEATURE records of a pipe stream are not listed: they
+        fill `attrs` and `features`.
+        """
         self._require_open()
         for frame in self._frames(types or None):
             if types and frame.type not in types:

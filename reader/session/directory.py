@@ -120,6 +120,11 @@ class Session:
 
     Times are perf's, in nanoseconds, and `clock` converts the TSC to them. A session pickles as
     its path, and the copy never deletes a temporary one.
+
+    The keys of session.json are attributes, from `backend` to `image_count`, and the other files
+    are read when they are first needed. `returncode`, `timed_out`, `stdout` and `stderr` are the
+    target's, whose output is not kept on disk. A temporary session is deleted when it is closed, or
+    when it and its streams have been collected.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -214,7 +219,11 @@ class Session:
 
     @cached_property
     def checksums(self) -> Checksums:
-        """The session's files, compared with what was recorded."""
+        """The session's files, compared with what was recorded.
+
+        Their `damage()` gives a `Problem` for each file that has changed, perf.data and cores
+        aside.
+        """
         from ptcap.reader.session.verify import Checksums
 
         return Checksums(self.path, self._manifest)

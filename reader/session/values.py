@@ -1,4 +1,29 @@
-"""The arguments and results that --values stored beside the trace. See docs/session-format.md."""
+"""The arguments and results that --values stored beside the trace.
+
+This is part of the session format. values.json lists the functions, each as a `Watched`, and may
+add `places`: where each argument lay, such as `rdi` or `rsp+8`. A function's id is its index.
+
+A thread's .values file has a record for each time that such a function's first instruction ran,
+and for each result that was seen, in order. Its fields take these many bytes:
+
+    8       in a software trace, the next packet's offset in the stream; on hardware, the time
+    1       0xC0, and 1 if a jump led here from a recorded call, whose result this call gives too
+    2       the size of the record, less 8
+    1       the function's id; for a result 254, or 255 if rax is followed by its string
+    4       the low 32 bits of rsp. A result belongs to the last call that had the same.
+    8 each  the arguments that have a type; or rax, and then xmm0 if any result is floating point
+
+A string's address is followed by 16 bits of length, 16 that say how it ends (0 whole, 1 longer,
+2 unreadable), and its bytes, padded to a multiple of 4.
+
+The software backend packs these records into the blocks of a .packed-values file. A block starts
+with 32 bits each for its size after this head and for its records' plain size, and a signed 64 each
+for a base, and the least and the most of its offsets. A record below the least does not count. A
+packed record is its id; the step from the last offset, or from the base; and its other bytes as
+64-bit words, each XORed with the last word in the block that had the same id modulo 16 and the same
+index modulo 32. These numbers lose their high zero bytes, and before each two comes a byte with
+their sizes, the first in its low half.
+"""
 
 from __future__ import annotations
 

@@ -46,7 +46,11 @@ def _for_the_caller(text: str) -> str:
 
 
 class PtcapError(Exception):
-    """The root of ptcap's exceptions. `problem` is the cause and `remedy` the fix."""
+    """The root of ptcap's exceptions. `problem` is the cause and `remedy` the fix.
+
+    They name keywords, such as `force=True`. The `problems` of a session name flags, as its files
+    do.
+    """
 
     def __init__(self, problem: str, *, remedy: str | None = None) -> None:
         super().__init__(problem)

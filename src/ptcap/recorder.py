@@ -33,8 +33,9 @@ OnStart = Callable[[LiveRecording], object] | None
 class Recorder:
     """Records many commands with the same options, at far less cost each than `run`.
 
-    It probes the machine once, and its sessions share one stored copy of each image. Threads
-    that share a recorder take turns.
+    It probes the machine once, and its sessions share each image by hard links. On hardware it
+    prefers the direct backend, whose buffers go down to 4 MiB while the runs stay small. Threads
+    that share a recorder take turns. Close it, or use `with`.
 
         with ptcap.Recorder(preset="coverage") as recorder:
             for data in inputs:
@@ -127,6 +128,11 @@ def run(
     `env` to `timeout` are as for `subprocess.run`, except that a timeout returns the session,
     with `timed_out` set. With no `output`, the session is temporary until it is saved.
     `on_start` is called, in this thread, once recording is live.
+
+    Input and output are bytes. Pipes fill `session.stdout` and `session.stderr`, and
+    `session.returncode` is -N for signal N. A timeout kills the target, and ends the wait of
+    `wait_all`. So does an exception in the caller, such as KeyboardInterrupt, after which a session
+    with an `output` is still written. The other keywords are the options of `ptcap run`.
     """
     with Recorder(**options) as recorder:
         recorder._repeated = False

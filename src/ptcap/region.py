@@ -34,6 +34,10 @@ class Tracer:
 
     All the stretches go into one session, which is finished by reading `session`, by `close`, or
     by leaving a `with` block. A `start` after that begins a new session.
+
+    It takes the recording options, except `wait_all` and `repeatable`. With `cpu`, the thread is
+    pinned while it is recorded, and `duration` counts only that time. An exception that leaves the
+    `with` block still finishes the session.
     """
 
     def __init__(

@@ -1,4 +1,9 @@
-"""The code in one address space: what it is now, and since when decoders know of it."""
+"""The code in one address space: what it is now, and since when decoders know of it.
+
+Code that cannot change without a system call is trusted until such a call, and a call that touches
+no memory that has ever held code makes no stop. Other code is compared with its copy each time that
+it runs.
+"""
 
 from __future__ import annotations
 

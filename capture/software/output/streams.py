@@ -1,4 +1,7 @@
-"""Each thread's packets: written as they come, or kept in a ring for the flight recorder."""
+"""Each thread's packets: written as they come, or kept in a ring for the flight recorder.
+
+Unlike those of the hardware, snapshots do not overlap.
+"""
 
 from __future__ import annotations
 

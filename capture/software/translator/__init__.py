@@ -5,4 +5,11 @@ which a cache on disk keeps for later recordings. Any other code goes into the p
 unit. The copies keep the program's registers, flags and stack exactly, and use GS to reach the
 thread's slots and log. Whatever stops a thread there, `recovery` first turns its state back into
 the program's own.
+
+Calls push the program's own return address, and indirect branches go through a table in the
+process's `home`. Because of `recovery`, signals, the system calls that matter, single steps and
+detaching all happen at the program's real addresses, with the same code for both engines.
+
+With --values, a function's first block logs its arguments and marks its return address in a table.
+Any return to a marked address logs a result, so tail calls need no help.
 """

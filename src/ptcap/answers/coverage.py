@@ -75,6 +75,8 @@ class Coverage:
         """The edges hashed into `size` counters that stop at 255, the same in every process.
 
         With `buckets`, each counter is reduced to one bit for its class, as AFL does.
+
+        It is quickest before `blocks` or `edges` are read, as those are made on first use.
         """
         if size < 1:
             raise UsageError(f"a bitmap cannot have {size} entries", remedy="AFL's has 65536")
@@ -156,7 +158,10 @@ def coverage(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Coverage:
-    """Decode the whole session into counts of blocks and edges. The options are `profile`'s."""
+    """Decode the whole session into counts of blocks and edges. The options are `profile`'s.
+
+    One `tid` of a per-CPU trace is counted in this process, whatever the `executor`.
+    """
     (context, wanted), total, gaps = last_session.ready(session, tid), _Total(), Gaps()
     ran: dict[int, int] = {}
     if tid is not None and any(stream.tid is None for stream in session.streams):

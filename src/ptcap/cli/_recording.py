@@ -31,33 +31,82 @@ _REPEATABLE = "--repeatable passed on only a few variables; PTCAP_KEEP_ENV=A,B n
 _PATH = click.Path(readable=False)
 _OPTIONS: dict[str, dict[str, Any]] = {
     "-o --output": {"metavar": "DIR", "type": _PATH, "help": "The session. [ptcap-NAME-N]"},
-    "--force": {"is_flag": True, "help": "Replace an existing session."},
+    "--force": {"is_flag": True, "help": "Replace an existing session, and nothing else."},
     "--backend": {"type": click.Choice(BACKENDS), "help": "How to record. [auto]"},
-    "--engine": {"type": click.Choice(ENGINES), "help": "The software backend's. [translate]"},
-    "--cpu": {"metavar": "LIST", "help": "Pin the target: 2, 0-3,8, auto or all."},
+    "--engine": {
+        "type": click.Choice(ENGINES),
+        "help": "Record in software, with this engine. [translate]",
+    },
+    "--cpu": {
+        "metavar": "LIST",
+        "help": "Pin the target to 2 or 0-3,8, to an idle CPU with auto, or not at all with all. "
+        "[auto for run, all for attach]",
+    },
     "--preset": {"type": click.Choice(PRESETS), "help": "The finest timing, or none at all."},
     "--pt": {"metavar": "TERMS", "help": "intel_pt terms, such as cyc=1,psb_period=0."},
     "--kernel": {"is_flag": True, "help": "Trace the kernel too."},
     "--per-thread": {"is_flag": True, "help": "A stream for each thread, not for each CPU."},
     "--buffer-size": {"metavar": "SIZE", "help": "Of each hardware trace buffer."},
-    "--max-size": {"metavar": "SIZE", "help": "End the recording at this size. [8G]"},
+    "--max-size": {
+        "metavar": "SIZE",
+        "help": "End the recording at about this size. [8G, or a third of the free space if less]",
+    },
     "--duration": {"metavar": "TIME", "help": "End the recording after this time."},
-    "--wait-all": {"is_flag": True, "help": "Record until the last descendant has ended."},
+    "--wait-all": {
+        "is_flag": True,
+        "help": "Record until the last descendant has ended, or until Ctrl-C or SIGTERM.",
+    },
     "--last": {"metavar": "SIZE", "help": "Keep only the newest trace. SIGUSR2 takes a snapshot."},
-    "--trigger": {"metavar": "SYMBOL", "help": "Keep what led up to this function or address."},
-    "--filter": {"metavar": "CODE", "multiple": True, "help": "Only a function, file or range."},
+    "--trigger": {
+        "metavar": "SYMBOL",
+        "help": "End when any thread reaches this function or address, and keep what led up to it. "
+        "Implies --last 4M.",
+    },
+    "--filter": {
+        "metavar": "CODE",
+        "multiple": True,
+        "help": "Only a function, file or range. It may be repeated.",
+    },
     "--sample": {"metavar": "EVENT", "help": "Keep a little trace with each sample of an event."},
     "--perf": {"metavar": "PATH", "type": _PATH, "help": "The perf program to use."},
-    "--lean": {"is_flag": True, "help": "Store the trace once, with no perf.data."},
+    "--lean": {
+        "is_flag": True,
+        "help": "Store the trace once, with no perf.data. `export perf` still gives one.",
+    },
     "--no-cache": {"is_flag": True, "help": "Neither read nor write the translation cache."},
     "--python": {"is_flag": True, "help": "Give Python functions frames, in CPython 3.12+."},
-    "--values": {"metavar": "SPEC", "multiple": True, "help": "A function's arguments and result."},
-    "--core": {"is_flag": True, "help": "Save a crash's memory, with any secrets in it."},
-    "--watch-crashes": {"is_flag": True, "help": "On hardware, get their registers by ptrace."},
-    "--repeatable": {"is_flag": True, "help": "Fix the addresses, and empty the environment."},
-    "--ready-file": {"metavar": "PATH", "type": _PATH, "help": "Write a line here once live."},
-    "--dry-run": {"is_flag": True, "help": "Print the perf command, and record nothing."},
-    "--json as_json": {"is_flag": True, "help": "Give the summary as JSON."},
+    "--values": {
+        "metavar": "SPEC",
+        "multiple": True,
+        "help": "A function's arguments and result: malloc, or 'open(str, int) -> int'. "
+        "It may be repeated.",
+    },
+    "--core": {
+        "is_flag": True,
+        "help": "Save a crash's memory, with any secrets in it. Implies --watch-crashes.",
+    },
+    "--watch-crashes": {
+        "is_flag": True,
+        "help": "On hardware, use ptrace to get a crash's address and registers.",
+    },
+    "--repeatable": {
+        "is_flag": True,
+        "help": "For run: fix the addresses and the environment, so that counts repeat.",
+    },
+    "--ready-file": {
+        "metavar": "PATH",
+        "type": _PATH,
+        "help": "Write the target's pid here once recording is live. If ptcap fails first, a FIFO "
+        "is closed with no line. At its exit, ptcap waits up to 5 s for a FIFO's reader.",
+    },
+    "--dry-run": {
+        "is_flag": True,
+        "help": "Print the perf command, the event or the engine, and record nothing.",
+    },
+    "--json as_json": {
+        "is_flag": True,
+        "help": "Give the summary as JSON: on stderr for run, and on stdout for attach.",
+    },
     "-q --quiet": {"is_flag": True, "help": "Tell only of errors and loss."},
     "-v --verbose": {"is_flag": True, "help": "Also tell how it records."},
 }

@@ -10,6 +10,11 @@
 `coverage` and `history` sum a trace up, `call_tables` gives its calls as columns, and a `Cursor`
 goes to any place in it. `function_calls` finds slow calls, and `diff_costs` and `diff_paths`
 compare two sessions. Whatever could not be decoded is a `Gap`.
+
+`tid` chooses one thread, and raises `UsageError` if the trace lacks it. `progress` is called with
+the bytes done and their total. Times are the session's nanoseconds, or None. In the iterators each
+thread's events are in order: per-thread streams come one after another, and per-CPU streams are
+merged by time. Up to 256 MiB of decoded code is kept for later sessions of the same program.
 """
 
 from __future__ import annotations

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 class ImageFile:
     """A session's copy of an image. Addresses here are as it was linked, not as it was mapped.
 
-    What the manual does not list is for ptcap's own use, and may change.
+    `path`, `address_of`, `line_at`, `lines` and `inlined_at` are public. The rest is for ptcap's
+    own use, and may change.
     """
 
     def __init__(self, image: Image, path: Path, search: DebugSearch | None = None) -> None:

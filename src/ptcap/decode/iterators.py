@@ -70,7 +70,10 @@ class Ptwrite(NamedTuple):
 
 
 def addresses(session: Session, *, tid: int | None = None) -> dict[int, array[int]]:
-    """The address of every instruction decoded, by thread, at 8 bytes each. Gaps leave no mark."""
+    """The address of every instruction decoded, by thread, at 8 bytes each. Gaps leave no mark.
+
+    It warns if the session was altered.
+    """
     if damage := session.checksums.damage():
         warnings.warn(f"{session.path} is damaged: {damage[0].message}", stacklevel=2)
     flows: dict[int, array[int]] = {}

@@ -111,6 +111,11 @@ class Gap(NamedTuple):
     `bad-packet`, `mismatch` or `unknown-return`. `offset` is in the stream's file. `address` is
     where the flow had come to, and `filename` what was mapped there. `instructions` counts the
     thread's so far.
+
+    Decoding resumes at the next PSB after `window`, `lost` and `bad-packet`, and otherwise at the
+    next address that the trace gives in code that the session has. On a processor that sends a
+    branch's target after the outcomes of later branches, such as Broadwell, it waits for an
+    interrupt, a system call or a PSB.
     """
 
     kind: str

@@ -102,6 +102,7 @@ def _gccgo(mangled: str) -> str:
     return _GCCGO_ESCAPE.sub(sign, mangled)
 
 
+# Ada and gccgo make names that C could have too, so those need the language's runtime in the image.
 _SCHEMES: tuple[tuple[re.Pattern[str], str, Callable[[str], str]], ...] = (
     (re.compile(r"_D(\d|main$|T[hi]n?\d)"), "", _by_library("d")),
     (re.compile(r"_?\$[sSe]|_T0"), "", _by_library("swift")),

@@ -83,6 +83,9 @@ def export(
     `force` replaces a file, or a directory that an export made. `FORMATS` lists the options that
     each format takes, and any other is refused. `warn` is given a message before a huge export is
     written, and may raise to prevent it.
+
+    A session may be given by its path. `jobs` starts fresh Python processes: the caller is never
+    forked, and its script is not run again.
     """
     options = Options(
         start,

@@ -1,7 +1,7 @@
 /*
  * Notes the stack pointer at each irregular branch: a return to elsewhere than its call, or a jump
  * that leaves its frame. The PT has no place for that, so it goes into a file beside the stream,
- * which docs/session-format.md describes. The decoder works out what it means.
+ * which the decoder's pointers.h specifies. The decoder works out what it means.
  *
  * Only the calls since the last such branch are kept here. They go out with the next, and a return
  * from an older one counts as irregular too.

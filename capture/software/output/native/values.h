@@ -1,6 +1,6 @@
 /*
  * Packs a log's VALUES entries into a block of the records that go beside the stream, which
- * docs/session-format.md describes. It leaves out what would mislead:
+ * reader/session/values.py specifies. It leaves out what would mislead:
  *
  * - An entry whose instruction did not run, as the thread stopped first. It will be logged again.
  * - A result of a call whose arguments were not logged. Only a call makes a new frame, so each call

@@ -54,7 +54,11 @@ Examples:
     help="folded: sum up the calls that have less of the instructions.",
 )
 @click.option("--inline", is_flag=True, help="perfetto, folded: show inlined calls as frames.")
-@click.option("--binary", metavar="NAME", help="bolt, lcov: the program or library to cover.")
+@click.option(
+    "--binary",
+    metavar="NAME",
+    help="bolt, lcov: the program or library to cover, by its path, its name or the start of that.",
+)
 @click.option("-j", "--jobs", type=click.IntRange(1), metavar="N", help="Decode on N cores.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only notes.")
 @_show.json_option

@@ -1,5 +1,16 @@
-/* The stack pointers that a software recording keeps beside a stream. docs/session-format.md has
- * the format: for each irregular branch a head, the pointer after it, and any number of slots. */
+/* The stack pointers that a software recording keeps beside a stream. This is part of the session
+ * format.
+ *
+ * There is a record after each return that does not go back to its call, each indirect jump that
+ * may leave its frame, and each return from a call that is older than the last such branch. Each of
+ * these is a TIP in the stream. There are none with --filter. A record is little-endian 64-bit
+ * words:
+ *
+ *     head     bit 63, and the TIP's offset in the stream's file
+ *     pointer  the low 32 bits of rsp after the branch
+ *     slots    one for each call since the last record that is still open, newest first: the low
+ *              31 bits of its return address << 32, and the low 32 bits of where that lies
+ */
 #pragma once
 
 #include "containers.h"

@@ -92,6 +92,8 @@ class CallTable:
     that this one is within, or -1. `start` and `end` count the thread's instructions, so each is a
     position. Times are the session's nanoseconds, or 0, and `waited` is those in system calls.
     A call whose fiber was suspended goes on in a later row, which `continues` the earlier.
+
+    `depth` counts the frames below a call, in the table or not. A row takes 80 bytes.
     """
 
     CALLED = native.SPAN_CALLED

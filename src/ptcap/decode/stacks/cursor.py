@@ -31,7 +31,8 @@ class Cursor:
     """Stands before one instruction of a thread, or after its last, and moves either way.
 
     It starts at the beginning of thread `tid`, or of the first. The way to a position is decoded
-    once. After that, a seek decodes only from the checkpoint before it.
+    once. After that, a seek decodes only from the checkpoint before it, of which there is one
+    for every 16 KiB of trace. A position that the trace lacks raises `UsageError`.
     """
 
     def __init__(self, session: Session, *, tid: int | None = None) -> None:

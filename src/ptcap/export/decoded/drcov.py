@@ -1,4 +1,7 @@
-"""The blocks that ran, in version 2 of DynamoRIO's drcov format."""
+"""The blocks that ran, in version 2 of DynamoRIO's drcov format.
+
+It has one module for each ELF file that ran, over all processes and sessions, and each block once.
+"""
 
 from __future__ import annotations
 

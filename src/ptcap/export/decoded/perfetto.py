@@ -1,4 +1,11 @@
-"""A timeline of each thread's calls, waits and gaps, for Perfetto."""
+"""A timeline of each thread's calls, waits and gaps, for Perfetto.
+
+A call's category is its image. It has `debug.instructions`, callees included, and may have
+`debug.inlined`, or `debug.found_running` where the call itself is not in the trace. A wait has the
+category `wait`, and is `[system call]`, `[interrupted]`, or with --filter or --kernel `[not
+traced]`. A gap is an instant, `[gap: KIND]`, with `debug.cause`. A fiber's slices end when it is
+suspended, and begin again when it resumes. What was left out is under Global Track Events.
+"""
 
 from __future__ import annotations
 

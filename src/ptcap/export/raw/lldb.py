@@ -1,4 +1,9 @@
-"""A bundle for lldb's `trace load`."""
+"""A bundle for lldb's `trace load`.
+
+Generated code is wrapped in an ELF file, and code that was patched in place goes into a copy of its
+module. A break in a stream is marked with an overflow packet. lldb refuses a CPU that its libipt
+does not know, so `cpuInfo` may name another.
+"""
 
 from __future__ import annotations
 

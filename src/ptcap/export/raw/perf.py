@@ -1,4 +1,8 @@
-"""A perf.data and a tree of its files, which `perf script` decodes on any machine."""
+"""A perf.data and a tree of its files, which `perf script` decodes on any machine.
+
+AUX samples become snapshots, and each break in a stream becomes a truncated AUX record. Other
+events' samples, the host's name and perf's command line are left out.
+"""
 
 from __future__ import annotations
 
