@@ -46,7 +46,8 @@ def test_fuzzing(tmp_path, monkeypatch):
     tool("afl-fuzz")
     for name, value in afl.variables().items():
         monkeypatch.setenv(name, value)
-    for output in follow("fuzzing.md", tmp_path):
+    in_order = "afl-fuzz -D"  # its deterministic stages, so that the test does not depend on luck
+    for output in follow("fuzzing.md", tmp_path, lambda text: text.replace("afl-fuzz", in_order)):
         assert re.search(r"^stability +: 100.00%\nsaved_crashes +: [1-9]", output, re.M)
         assert "\nbad\nstatus -11, new edges: 1\n" in output
         assert "SIGSEGV at 0x0" in output
