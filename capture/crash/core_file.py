@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +21,8 @@ from ptcap.capture.crash.core_notes import ThreadState
 from ptcap.capture.crash.core_pages import PAGE, Mapped, Saved
 from ptcap.capture.crash.memory import Memory
 from ptcap.capture.target import procfs, ptrace
+from ptcap.elf.file import ET_CORE, PF_R, PF_W, PF_X, PT_LOAD, PT_NOTE
+from ptcap.elf.headers import HEADER, SECTION, SEGMENT, file_header
 from ptcap.reader.files import BLOCK, DISK_FULL
 from ptcap.reader.problems import FREE_SPACE, Problem
 from ptcap.reader.session import layout
@@ -29,11 +30,8 @@ from ptcap.reader.session.crashes import CrashEntry
 from ptcap.text import plural
 from ptcap.units import format_size
 
-_HEADER = struct.Struct("<4s4B8xHHIQQQIHHHHHH")  # Elf64_Ehdr
-_SEGMENT = struct.Struct("<IIQQQQQQ")  # Elf64_Phdr
-_COUNTING_SECTION = struct.Struct("<32xQ4xI16x")  # Elf64_Shdr, with sh_size and sh_info
-_ET_CORE, _EM_X86_64, _PT_LOAD, _PT_NOTE, _PN_XNUM = 4, 62, 1, 4, 0xFFFF
-_PERMISSIONS = {mmap.PROT_READ: 4, mmap.PROT_WRITE: 2, mmap.PROT_EXEC: 1}
+_PN_XNUM = 0xFFFF
+_PERMISSIONS = {mmap.PROT_READ: PF_R, mmap.PROT_WRITE: PF_W, mmap.PROT_EXEC: PF_X}
 _CODE_SEGMENT_64 = 0x33
 _LONGEST_HOLE = 128 << 10
 _ZEROS = bytes(PAGE)
@@ -83,14 +81,14 @@ class Core:
             self._expected = {*living, *(thread.tid for thread in self._threads)}
             threads = len(self._expected) + 1
             notes = len(self._process) + threads * ThreadState.of(memory.tid, hints[0]).size
-            self._room = room - notes - _SEGMENT.size * len(mapped) - PAGE
+            self._room = room - notes - SEGMENT.size * len(mapped) - PAGE
             if self._room < 2 * PAGE:
                 self._fail("the recording has no room left", _MORE_ROOM)
                 return
             with open(self._create(), "wb", buffering=0) as file:
                 for each, span in core_pages.in_order(mapped, hints):
                     self._add(file.fileno(), memory, each, span)
-            self.size = self._end + notes + _SEGMENT.size * len(self._segments)
+            self.size = self._end + notes + SEGMENT.size * len(self._segments)
         except OSError as error:
             self._fail_by(error)
 
@@ -102,10 +100,10 @@ class Core:
             return None
         threads = sorted(self._threads, key=lambda thread: (thread.tid != crash.tid, thread.tid))
         notes = core_notes.join(threads, self._process, max(-(crash.returncode or 0), 0), info)
-        headers = [_SEGMENT.pack(_PT_NOTE, 0, self._end, 0, 0, len(notes), 0, 4)]
+        headers = [SEGMENT.pack(PT_NOTE, 0, self._end, 0, 0, len(notes), 0, 4)]
         for address, size, offset, stored, prot in sorted(self._segments):
             flags = sum(flag for bit, flag in _PERMISSIONS.items() if prot & bit)
-            headers.append(_SEGMENT.pack(_PT_LOAD, flags, offset, address, 0, stored, size, PAGE))
+            headers.append(SEGMENT.pack(PT_LOAD, flags, offset, address, 0, stored, size, PAGE))
         notes += bytes(-len(notes) % 8)
         try:
             with self._path.open("r+b") as file:
@@ -167,7 +165,7 @@ class Core:
         if start < end:
             self._segments.append(_Segment(start, end - start, self._end, stored_to - start, prot))
             self._end += stored_to - start
-            self._room -= _SEGMENT.size
+            self._room -= SEGMENT.size
 
     def _fail_by(self, error: OSError) -> None:
         remedy = FREE_SPACE if error.errno in DISK_FULL else None
@@ -220,8 +218,7 @@ def _write(file: int, data: bytes, offset: int) -> None:
 
 def _header(headers_at: int, count: int) -> bytes:
     """A count that is too large for it stands in a section's header, which follows."""
-    is_many = count >= _PN_XNUM
-    kind = b"\x7fELF", 2, 1, 1, 0, _ET_CORE, _EM_X86_64, 1
-    places = 0, headers_at, _HEADER.size * is_many, 0, _HEADER.size
-    counts = _SEGMENT.size, min(count, _PN_XNUM), _COUNTING_SECTION.size * is_many, is_many, 0
-    return _HEADER.pack(*kind, *places, *counts) + _COUNTING_SECTION.pack(1, count) * is_many
+    if count < _PN_XNUM:
+        return file_header(ET_CORE, segments=(headers_at, count))
+    header = file_header(ET_CORE, segments=(headers_at, _PN_XNUM), sections=(HEADER.size, 1))
+    return header + SECTION.pack(0, 0, 0, 0, 0, 1, 0, count, 0, 0)  # sh_size and sh_info

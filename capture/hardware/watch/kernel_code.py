@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,13 +11,12 @@ from typing import NamedTuple
 
 from ptcap.capture.backend import Findings
 from ptcap.capture.host import machine
-from ptcap.elf.file import loaded_segments
+from ptcap.elf.file import ET_CORE, PF_R, PF_X, PT_LOAD, loaded_segments
+from ptcap.elf.headers import HEADER, SEGMENT, file_header
 from ptcap.reader.files import blocks_of
 from ptcap.reader.problems import Problem
 from ptcap.reader.session import layout
 
-_ELF_HEADER, _PROGRAM_HEADER = struct.Struct("<16sHHIQQQIHHHHHH"), struct.Struct("<II6Q")
-_ET_CORE, _EM_X86_64, _PT_LOAD, _PF_RX = 4, 62, 1, 5
 _MODULE_SYMBOL = re.compile(rb"^([0-9a-f]+) (.) \S+\t(\[.*\])$", re.MULTILINE)
 
 
@@ -95,13 +93,10 @@ def _module_texts(modules: bytes, symbols: bytes) -> Iterator[Text]:
 
 
 def _headers(texts: list[Text]) -> bytes:
-    sizes = (_ELF_HEADER.size, _PROGRAM_HEADER.size, len(texts), 0, 0, 0)
-    headers = _ELF_HEADER.pack(
-        b"\x7fELF\2\1\1", _ET_CORE, _EM_X86_64, 1, 0, _ELF_HEADER.size, 0, 0, *sizes
-    )
-    offset = _ELF_HEADER.size + len(texts) * _PROGRAM_HEADER.size
+    headers = file_header(ET_CORE, segments=(HEADER.size, len(texts)))
+    offset = HEADER.size + len(texts) * SEGMENT.size
     for _, start, size in texts:
-        headers += _PROGRAM_HEADER.pack(_PT_LOAD, _PF_RX, offset, start, 0, size, size, 1)
+        headers += SEGMENT.pack(PT_LOAD, PF_R | PF_X, offset, start, 0, size, size, 1)
         offset += size
     return headers
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import struct
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from ptcap import decode
 from ptcap.capture.host import Check
+from ptcap.elf.file import ET_EXEC, PF_R, PF_X, PT_LOAD
+from ptcap.elf.headers import HEADER, SEGMENT, file_header
 from ptcap.errors import PtcapError
 from ptcap.reader import Session
 from ptcap.recorder import run
@@ -35,9 +36,8 @@ _CODE = {
     "odd": "90",  # nop
     "return": "c3",  # ret
 }
-_ELF_HEADER, _PROGRAM_HEADER = struct.Struct("<16sHHIQQQI6H"), struct.Struct("<II6Q")
 _BASE = 0x400000
-_ENTRY = _BASE + _ELF_HEADER.size + _PROGRAM_HEADER.size
+_ENTRY = _BASE + HEADER.size + SEGMENT.size
 _REPORT = "report this, with the output of `ptcap doctor --json`"
 
 
@@ -45,12 +45,8 @@ def program() -> bytes:
     """A static executable of one segment."""
     code = bytes.fromhex("".join(_CODE.values()))
     size = _ENTRY - _BASE + len(code)
-    executable, x86_64, load, read_and_run = 2, 62, 1, 5
-    table = (_ELF_HEADER.size, 0, 0, _ELF_HEADER.size, _PROGRAM_HEADER.size, 1, 0, 0, 0)
-    header = _ELF_HEADER.pack(b"\x7fELF\2\1\1", executable, x86_64, 1, _ENTRY, *table)
-    return (
-        header + _PROGRAM_HEADER.pack(load, read_and_run, 0, _BASE, _BASE, size, size, 4096) + code
-    )
+    header = file_header(ET_EXEC, entry=_ENTRY, segments=(HEADER.size, 1))
+    return header + SEGMENT.pack(PT_LOAD, PF_R | PF_X, 0, _BASE, _BASE, size, size, 4096) + code
 
 
 def expected_flow() -> list[int]:

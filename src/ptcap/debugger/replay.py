@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.debugger import marks, notes
 from ptcap.debugger.images.libraries import Libraries
-from ptcap.debugger.images.symbol_files import SHF_ALLOC, SHF_WRITE
 from ptcap.debugger.motion.track import Track
 from ptcap.debugger.motion.travel import BEGINNING, END, Stop, Travel
 from ptcap.debugger.state.crash import Death
@@ -18,6 +17,7 @@ from ptcap.debugger.state.frames import Frames
 from ptcap.debugger.state.recorded import Known, Recorded
 from ptcap.decode.call_values import CallValues
 from ptcap.decode.memory import NEVER
+from ptcap.elf.file import SHF_ALLOC, SHF_WRITE
 from ptcap.errors import UsageError
 
 if TYPE_CHECKING:

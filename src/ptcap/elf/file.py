@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, Protocol
 
 from ptcap.errors import FormatError
 
-ET_EXEC = 2
+ET_EXEC, ET_DYN, ET_CORE = 2, 3, 4
 PT_LOAD, PT_INTERP, PT_NOTE, PT_GNU_EH_FRAME = 1, 3, 4, 0x6474E550
-PF_X = 1
-SHT_SYMTAB, SHT_RELA, SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 2, 4, 7, 8, 9, 11
-SHF_EXECINSTR, SHF_COMPRESSED = 4, 0x800
+PF_X, PF_W, PF_R = 1, 2, 4
+SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA = 1, 2, 3, 4
+SHT_NOTE, SHT_NOBITS, SHT_REL, SHT_DYNSYM = 7, 8, 9, 11
+SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR, SHF_COMPRESSED = 1, 2, 4, 0x800
 STT_NOTYPE, STT_FUNC, STT_GNU_IFUNC = 0, 2, 10
 STB_LOCAL = 0
 R_GLOB_DAT, R_JUMP_SLOT, R_RELATIVE, R_IRELATIVE = 6, 7, 8, 37
@@ -194,14 +195,9 @@ class Elf:
 
     def _build_id_in(self, areas: list[tuple[int, int]]) -> str | None:
         for offset, length in areas[:MAX_NOTE_AREAS]:
-            notes, at = self.data[offset : offset + min(length, MAX_NOTES)], 0
-            while at + _NOTE.size <= len(notes):
-                name_size, size, kind = _NOTE.unpack_from(notes, at)
-                name_at = at + _NOTE.size
-                start = name_at + (name_size + 3 & ~3)
-                if kind == NT_GNU_BUILD_ID and notes[name_at:start] == b"GNU\0":
-                    return notes[start : start + size].hex() or None
-                at = start + (size + 3 & ~3)
+            for owner, kind, body in notes_in(self.data[offset : offset + min(length, MAX_NOTES)]):
+                if kind == NT_GNU_BUILD_ID and owner == b"GNU\0":
+                    return body.hex() or None
         return None
 
     def functions(self) -> list[Symbol]:
@@ -313,6 +309,17 @@ def offset_of(segments: list[ProgramHeader], address: int) -> int | None:
         if 0 <= address - segment.vaddr < segment.filesz:
             return address - segment.vaddr + segment.offset
     return None
+
+
+def notes_in(area: bytes) -> Iterator[tuple[bytes, int, bytes]]:
+    """The padded owner, the type and the contents of each note."""
+    at = 0
+    while at + _NOTE.size <= len(area):
+        name_size, size, kind = _NOTE.unpack_from(area, at)
+        name_at = at + _NOTE.size
+        start = name_at + (name_size + 3 & ~3)
+        yield area[name_at:start], kind, area[start : start + size]
+        at = start + (size + 3 & ~3)
 
 
 def string_at(table: bytes, offset: int) -> str:

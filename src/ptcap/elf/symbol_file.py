@@ -5,9 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 
-from ptcap.elf.file import BLOCK, SHT_NOBITS, SHT_NOTE, SHT_SYMTAB, Elf
-
-SHT_STRTAB = 3
+from ptcap.elf.file import BLOCK, SHT_NOBITS, SHT_NOTE, SHT_STRTAB, SHT_SYMTAB, Elf
 
 
 def symbols_only(debug: Elf) -> Iterator[bytes]:

@@ -7,7 +7,17 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ptcap.elf.file import ET_EXEC, Elf, ProgramHeader, elf_in, loaded_segments
+from ptcap.elf.file import (
+    ET_CORE,
+    ET_EXEC,
+    PF_R,
+    PF_X,
+    PT_LOAD,
+    Elf,
+    ProgramHeader,
+    elf_in,
+    loaded_segments,
+)
 from ptcap.errors import UsageError
 from ptcap.reader.files import open_regular, view_of
 from ptcap.reader.model import Mapping
@@ -16,7 +26,6 @@ if TYPE_CHECKING:
     from ptcap.intake import ImageSpec
 
 PAGE = 4096
-ET_CORE = 4
 _READ_EXEC, _PRIVATE = 5, 2
 
 
@@ -115,4 +124,4 @@ def _pages(addresses: Path, size: int) -> list[ProgramHeader]:
 
 
 def _segment(offset: int, address: int, size: int) -> ProgramHeader:
-    return ProgramHeader(1, _READ_EXEC, offset, address, size, size)
+    return ProgramHeader(PT_LOAD, PF_R | PF_X, offset, address, size, size)

@@ -9,8 +9,9 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ptcap.debugger.images.symbol_files import SHF_ALLOC, Area, symbol_file
+from ptcap.debugger.images.symbol_files import Area, symbol_file
 from ptcap.elf.debug_files import has_lines, has_symbols, supplement_link
+from ptcap.elf.file import SHF_ALLOC
 
 if TYPE_CHECKING:
     from ptcap.decode.image_files import ImageFile

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.debugger import marks
-from ptcap.debugger.images.symbol_files import SHF_ALLOC, Area, symbol_file
+from ptcap.debugger.images.symbol_files import Area, symbol_file
 from ptcap.decode.image_files import ImageFile, image_of
 from ptcap.decode.memory import NEVER
 from ptcap.elf import Symbol
-from ptcap.elf.file import PT_LOAD
+from ptcap.elf.file import PT_LOAD, SHF_ALLOC
 
 if TYPE_CHECKING:
     from ptcap.debugger.images.folder import Folder

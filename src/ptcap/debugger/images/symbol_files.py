@@ -9,25 +9,24 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ptcap.elf.file import (
+    ET_DYN,
     NT_GNU_BUILD_ID,
+    SHF_ALLOC,
     SHF_EXECINSTR,
     SHT_NOBITS,
     SHT_NOTE,
+    SHT_STRTAB,
     SHT_SYMTAB,
     STT_FUNC,
     Elf,
     Symbol,
 )
-from ptcap.elf.symbol_file import SHT_STRTAB
+from ptcap.elf.headers import HEADER, SECTION, file_header
 from ptcap.text import printable
 
-SHF_WRITE, SHF_ALLOC = 1, 2
 MOST_SECTIONS = 60_000
 
-_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")  # Elf64_Ehdr
-_SECTION = struct.Struct("<IIQQQQIIQQ")  # Elf64_Shdr
 _SYMBOL = struct.Struct("<IBxHQQ")  # Elf64_Sym
-_ET_DYN, _EM_X86_64 = 3, 62
 _GLOBAL_FUNCTION = 0x10 | STT_FUNC
 
 
@@ -63,14 +62,11 @@ def symbol_file(areas: Sequence[Area], symbols: Iterable[Symbol], of: Elf | None
         (string(n), SHT_NOBITS, flags, at, 0, size, 0, 0, 1, 0) for n, at, size, flags in areas
     ]
     names = [string(name) for name in (".note.gnu.build-id", ".symtab", ".strtab")]
-    at, last = _HEADER.size, len(sections) + 2
+    at, last = HEADER.size, len(sections) + 2
     sections.append((names[0], SHT_NOTE, 0, 0, at, len(note), 0, 0, 4, 0))
     sections.append((names[1], SHT_SYMTAB, 0, 0, at + len(note), len(table), last, 1, 8, 24))
     sections.append((names[2], SHT_STRTAB, 0, 0, at + len(note + table), len(strings), 0, 0, 1, 0))
     body = note + table + strings + bytes(-len(strings) % 8)
     entry = of.entry if of else 0  # gdb matches sections by their distance from it
-    sizes = _HEADER.size, 0, 0, _SECTION.size, len(sections), last
-    header = _HEADER.pack(
-        b"\x7fELF\2\1\1", _ET_DYN, _EM_X86_64, 1, entry, 0, at + len(body), 0, *sizes
-    )
-    return header + body + b"".join(_SECTION.pack(*section) for section in sections)
+    header = file_header(ET_DYN, entry=entry, sections=(at + len(body), len(sections)), names=last)
+    return header + body + b"".join(SECTION.pack(*section) for section in sections)

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ptcap.decode.image_files import is_altered, open_elf, read_saved
-from ptcap.elf.file import PT_LOAD, PT_NOTE
+from ptcap.elf.file import PT_LOAD, PT_NOTE, notes_in
 
 if TYPE_CHECKING:
     from ptcap.debugger.motion.track import Track
     from ptcap.reader import Crash, Session
 
-_NOTE = struct.Struct("<III")  # namesz, descsz, type
 _NT_PRSTATUS, _NT_FPREGSET = 1, 2
 _STATUS = struct.Struct("<32xi76x27Q")  # struct elf_prstatus: the thread, and its registers
 _NAMES = (
@@ -69,11 +68,8 @@ _CUT_SHORT = ("size-limit", "unfinished")
 
 
 def _threads_in(notes: bytes) -> Iterator[tuple[int, dict[str, int]]]:
-    at, registers = 0, dict[str, int]()
-    while at + _NOTE.size <= len(notes):
-        name_size, size, kind = _NOTE.unpack_from(notes, at)
-        start = at + _NOTE.size + (name_size + 3 & ~3)
-        body, at = notes[start : start + size], start + (size + 3 & ~3)
+    registers: dict[str, int] = {}
+    for _, kind, body in notes_in(notes):
         if kind == _NT_PRSTATUS and len(body) >= _STATUS.size:
             tid, *values = _STATUS.unpack_from(body)
             yield tid, (registers := dict(zip(_NAMES.split(), values, strict=True)))

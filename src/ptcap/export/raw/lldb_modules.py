@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from ptcap.elf.file import PT_LOAD, ProgramHeader, loaded_segments
+from ptcap.elf.file import (
+    ET_EXEC,
+    PF_R,
+    PF_X,
+    PT_LOAD,
+    SHF_ALLOC,
+    SHF_EXECINSTR,
+    SHT_PROGBITS,
+    SHT_STRTAB,
+    ProgramHeader,
+    loaded_segments,
+)
+from ptcap.elf.headers import HEADER, SECTION, SEGMENT, file_header
 from ptcap.export.raw.trace_and_code import code_of, copy_file
 from ptcap.reader.files import open_regular
 from ptcap.reader.model import Mapping, is_generated
@@ -17,11 +28,7 @@ from ptcap.text import printable
 FOLDER = "modules"
 MAX_SEGMENTS = 60_000  # ELF counts them in 16 bits
 
-_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")  # Elf64_Ehdr
-_SEGMENT = struct.Struct("<IIQQQQQQ")  # Elf64_Phdr
-_SECTION = struct.Struct("<IIQQQQIIQQ")  # Elf64_Shdr
 _NAMES = b"\0.text\0.shstrtab\0"
-ET_EXEC, EM_X86_64, PF_R_X, SHT_PROGBITS, SHT_STRTAB, SHF_ALLOC_EXECINSTR = 2, 62, 5, 1, 3, 6
 
 
 class _Loaded(NamedTuple):
@@ -120,7 +127,7 @@ class Modules:
 def _write_elf(path: Path, mappings: list[Mapping]) -> None:
     """An ELF file that has nothing but this code, at these addresses."""
     with path.open("xb") as file:
-        file.write(bytes(_HEADER.size) + _NAMES)
+        file.write(bytes(HEADER.size) + _NAMES)
         extents: list[tuple[int, int, int]] = []
         for mapping in mappings:
             offset, addr = file.tell(), mapping.addr
@@ -132,16 +139,22 @@ def _write_elf(path: Path, mappings: list[Mapping]) -> None:
 
         segments_at = file.tell()
         for offset, addr, size in extents:
-            file.write(_SEGMENT.pack(PT_LOAD, PF_R_X, offset, addr, addr, size, size, 1))
+            file.write(SEGMENT.pack(PT_LOAD, PF_R | PF_X, offset, addr, addr, size, size, 1))
         sections_at = file.tell()
-        file.write(bytes(_SECTION.size))
-        names = _NAMES.index(b".shstrtab"), SHT_STRTAB, 0, 0, _HEADER.size, len(_NAMES)
-        file.write(_SECTION.pack(*names, 0, 0, 1, 0))
+        file.write(bytes(SECTION.size))
+        names = _NAMES.index(b".shstrtab"), SHT_STRTAB, 0, 0, HEADER.size, len(_NAMES)
+        file.write(SECTION.pack(*names, 0, 0, 1, 0))
         for offset, addr, size in extents:
-            text = _NAMES.index(b".text"), SHT_PROGBITS, SHF_ALLOC_EXECINSTR, addr, offset, size
-            file.write(_SECTION.pack(*text, 0, 0, 1, 0))
+            text = (
+                _NAMES.index(b".text"),
+                SHT_PROGBITS,
+                SHF_ALLOC | SHF_EXECINSTR,
+                addr,
+                offset,
+                size,
+            )
+            file.write(SECTION.pack(*text, 0, 0, 1, 0))
 
         file.seek(0)
-        start = b"\x7fELF\2\1\1", ET_EXEC, EM_X86_64, 1, 0, segments_at, sections_at, 0
-        sizes = _HEADER.size, _SEGMENT.size, len(extents), _SECTION.size, len(extents) + 2, 1
-        file.write(_HEADER.pack(*start, *sizes))
+        segments, sections = (segments_at, len(extents)), (sections_at, len(extents) + 2)
+        file.write(file_header(ET_EXEC, segments=segments, sections=sections, names=1))
