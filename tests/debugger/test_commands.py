@@ -40,9 +40,8 @@ def test_stepping_both_ways():
         (f"until {line('second half')}", at("second half")),
         ("bt", frames(*["fibonacci"] * 3, "steps", "main")),
         ("next", r"\t}\n"),
-        ("reverse-next 3", at("first half")),
+        ("reverse-next 2", "half"),  # of which gdb 13 gives the first to the end of the line
         ("bt", frames(*["fibonacci"] * 3, "steps", "main")),
-        "next",
         ("reverse-finish", at("first half")),
         ("bt", frames(*["fibonacci"] * 2, "steps", "main")),
         ("stepi", r"fibonacci \(n=\.\.\.\)"),

@@ -1,9 +1,10 @@
-"""Backtraces, against those of a live gdb that has stopped at the same instruction."""
+"""Backtraces and steps, against those of a live gdb on the same program."""
 
 import json
 import random
 import re
 import subprocess
+from functools import cache
 
 import ptcap
 from ptcap import decode
@@ -30,6 +31,41 @@ json.dump(found, open(FOUND, "w"))
 """
 
 
+WALK = """
+import gdb, json, random
+chance, found = random.Random(15), []
+for _ in range(250):
+    command = chance.choice(["step"] * 6 + ["next"] * 3 + ["stepi", "nexti", "until", "finish"])
+    if command in ("until", "finish") and gdb.execute("bt 3", to_string=True).count("\\n") < 3:
+        continue
+    gdb.execute(command, to_string=True)
+    frame = gdb.selected_frame()
+    found.append([command, frame.name(), frame.find_sal().line, frame.pc() & 0xFFF])
+json.dump(found, open(FOUND, "w"))
+"""
+
+
+def on_both(session, program, script, folder):
+    """What a script finds from the start of main: in the session, and then live."""
+
+    def source(name):
+        given = f"POINTS, FOUND = {str(folder / 'points')!r}, {str(folder / name)!r}"
+        (folder / f"{name}.py").write_text(given + script)
+        return f"source {folder / name}.py"
+
+    live = [
+        word for command in ("tbreak *main", "run", source("live")) for word in ("-ex", command)
+    ]
+    subprocess.run([gdb(), "-nx", "-batch", *live, program], check=True, capture_output=True)
+    drive(session, "ptcap call main 1", source("ours"))
+    return [json.loads((folder / name).read_text()) for name in ("ours", "live")]
+
+
+@cache
+def recorded(program):
+    return ptcap.run([program], backend="software", stdout=subprocess.DEVNULL)
+
+
 def points_in(session, count, seed=15):
     """Positions within main, and how to come to each."""
     (flow,) = decode.addresses(session).values()
@@ -54,25 +90,13 @@ def points_in(session, count, seed=15):
 
 def backtraces(program, count, folder):
     """Each is ours and then the live one, with only the last digits of its addresses."""
-    session = ptcap.run([program], backend="software", stdout=subprocess.DEVNULL)
+    session = recorded(program)
     positions, points = points_in(session, count)
     (folder / "points").write_text(json.dumps(points))
-
-    def visit(name):
-        script = folder / f"{name}.py"
-        script.write_text(
-            f"POINTS, FOUND = {str(folder / 'points')!r}, {str(folder / name)!r}{VISIT}"
-        )
-        return f"source {script}"
-
-    commands = ["tbreak *main", "run", visit("live")]
-    script = [word for command in commands for word in ("-ex", command)]
-    subprocess.run([gdb(), "-nx", "-batch", *script, program], check=True, capture_output=True)
-    drive(session, "ptcap call main 1", visit("ours"))
-    ours, live = (json.loads((folder / name).read_text()) for name in ("ours", "live"))
+    ours, live = on_both(session, program, VISIT, folder)
     assert [int(text.partition(",")[0]) for text in ours] == positions
     return [
-        tuple(re.sub(r"0x\w+(\w{3})| from /.*/", r"\1", text) for text in pair)
+        tuple(re.sub(r"0x\w+(\w{3})| from /.*", r"\1", text) for text in pair)
         for pair in zip((text.partition(",")[2] for text in ours), live, strict=True)
     ]
 
@@ -86,3 +110,10 @@ def test_backtraces_equal_those_of_a_live_gdb(tmp_path):
     assert re.search(r"#\d  mixed \(", everything)  # inlined, so with no address
     assert re.search(r"in relay \(", everything)  # which only ever jumps
     assert re.search(r"compare \(.*\n(.*\n)*.*qsort", everything)
+
+
+def test_steps_end_where_those_of_a_live_gdb_do(tmp_path):
+    program = build("debugger/optimised.c", "-O2")
+    ours, live = on_both(recorded(program), program, WALK, tmp_path)
+    assert ours == live
+    assert len({name for _, name, _, _ in ours}) > 8

@@ -28,8 +28,7 @@ def main() -> None:
         program, tids, first = choose(trails, **settings["start"])
         last_tid = choose(trails, program.pid, None, program.number)[2].tid
         replay = Replay(trails, program, tids, last_tid, Folder(folder), pipes.pause)
-        replay.show(first, first.last)
-        replay.libraries.name_all()
+        replay.begin(first.tid)
         Stub(pipes, replay, Requests(replay, trails, first.tid), first.tid).serve()
     except PtcapError as error:
         pipes.reply(0, refusal(error))  # which the extension takes as the reply to any request

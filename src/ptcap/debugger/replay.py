@@ -67,6 +67,14 @@ class Replay:
         self._last_tid = last_tid
         self._named: Stop | None = None
 
+    def begin(self, tid: int) -> None:
+        """At the end of a thread. Generated code is named as it is decoded, in any thread."""
+        if self.libraries.has_generated_code:
+            for other in self.tids:
+                self.track(other)
+        self._show_position(*self.place(tid))
+        self.libraries.name_all()
+
     def place(self, tid: int) -> tuple[Track, int]:
         if tid not in self.tids or (track := self.track(tid)).is_empty:
             raise UsageError(f"thread {tid} ran nothing that was traced in this program")
@@ -158,7 +166,7 @@ class Replay:
         crash = self.death.crash
         return bool(crash and crash.tid in (None, track.tid) and position == track.total)
 
-    def show(self, track: Track, position: int) -> bool:
+    def _show_position(self, track: Track, position: int) -> bool:
         """Give gdb the libraries and the names of a position. Says whether it had others."""
         time, calls = track.time(position), track.calls(position)
         era = self.libraries.era_at(time)
@@ -170,7 +178,7 @@ class Replay:
 
     def _show(self, stop: Stop) -> bool:
         """Only once for each stop, so that gdb surely comes to it."""
-        is_new = stop != self._named and self.show(stop.track, stop.position)
+        is_new = stop != self._named and self._show_position(stop.track, stop.position)
         self._named = stop if is_new else None
         return is_new
 

@@ -8,7 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from ptcap.decode import _native as native
 from ptcap.decode import x86
@@ -32,6 +32,15 @@ def id_of(*words: str) -> int:
     """An odd number of 64 bits, so never 0."""
     digest = hashlib.blake2b(os.fsencode(" ".join(words)), digest_size=8).digest()
     return int.from_bytes(digest, "little") | 1
+
+
+class Part(NamedTuple):
+    """Some of a function's code: its cold part, say, or one compilation of it."""
+
+    function: Function
+    offset: int
+    size: int
+    entry: int  # the offset at which a call of it begins
 
 
 class Names:
@@ -69,6 +78,22 @@ class Names:
         number, entry, role = self._ids[symbol]
         flags = native.BLOCK_ENTRY * (address == entry) | role
         return number, flags, symbol.address + symbol.size - address
+
+    def part_at(self, offset: int) -> Part | None:
+        self.at(offset)
+        address = offset if self._segments is None else address_of(self._segments, offset)
+        symbol = None if address is None else self._table.at(address)
+        return self._part(symbol) if symbol else None
+
+    def parts(self) -> list[Part]:
+        """Those that have been asked about."""
+        return [self._part(symbol) for symbol in self._ids]
+
+    def _part(self, symbol: Symbol) -> Part:
+        number, entry, _ = self._ids[symbol]
+        start = symbol.address
+        offset = start if self._segments is None else offset_of(self._segments, start) or 0
+        return Part(self.functions[number], offset, symbol.size, offset + entry - start)
 
     def _identify(self, part: Symbol) -> tuple[int, Function, Symbol]:
         """The id of the function that a symbol is part of, the function, and its own symbol."""

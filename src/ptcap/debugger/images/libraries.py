@@ -26,9 +26,8 @@ from ptcap.elf.file import PT_LOAD, SHF_ALLOC
 if TYPE_CHECKING:
     from ptcap.debugger.images.folder import Folder
     from ptcap.debugger.programs import Program
-    from ptcap.decode.code_regions import Region
+    from ptcap.decode.code_regions import Part, Region
     from ptcap.decode.following import SessionContext
-    from ptcap.decode.model import Function
     from ptcap.reader import Mapping
 
 _PT_DYNAMIC, _DT_DEBUG = 2, 21
@@ -77,6 +76,7 @@ class Libraries:
         self._path_of = cache(lambda library: folder.add(library.file))
         self._code = lru_cache(2)(self._code_in)
         self.main: Library | None = None
+        self.has_generated_code = False
         self.starts: list[int] = [0]  # of each era
         self._eras: list[list[Library]] = [[]]
         self._follow_mappings()
@@ -101,12 +101,12 @@ class Libraries:
         for address in addresses:
             if not self._has_code(address, address + 1):
                 region, start = self._context.memory.locate(self._program.pid, time, address)
-                symbol = _symbol(region.function_at(address - start), region, start)
+                part = region.names.part_at(region.offset + address - start)
+                symbol = _symbol(part, region, start) if part else Symbol("", address, 1)
                 index = bisect_right(self._names, address, key=lambda known: known.address)
                 known = self._names[index - 1] if index else None
-                is_stale = known and address < known.address + known.size
-                if known != symbol and (symbol.size or is_stale):
-                    needed.add(symbol if symbol.size else Symbol("", address, 1))
+                if known != symbol and (part or (known and address < known.address + known.size)):
+                    needed.add(symbol)
         if needed:
             self._set_names([*sorted(needed), *self._names, *self._generated()])
         return bool(needed)
@@ -181,6 +181,7 @@ class Libraries:
             if bisect_right(process.execs, time) != self._program.number:
                 continue
             library, shown = self._library_of(mapping), self._eras[-1]
+            self.has_generated_code |= not library
             if library in shown:
                 continue
             if library and not self.main and (library.file.elf.is_program or library.dynamic()[1]):
@@ -228,8 +229,8 @@ class Libraries:
     def _generated(self) -> Iterator[Symbol]:
         """The newest first."""
         for region, start in reversed([*self._context.memory.generated(*self._program)]):
-            symbols = (_symbol(f, region, start) for f in [*region.names.functions.values()])
-            yield from (s for s in symbols if s.size and -s.size < s.address - start < region.size)
+            symbols = (_symbol(part, region, start) for part in region.names.parts())
+            yield from (s for s in symbols if -s.size < s.address - start < region.size)
 
     def _set_names(self, wanted: list[Symbol]) -> None:
         """Of those that overlap, the first is kept. One with no name only takes others away."""
@@ -259,5 +260,5 @@ class Libraries:
             yield Area(".text", start, end - start)
 
 
-def _symbol(function: Function, region: Region, start: int) -> Symbol:
-    return Symbol(function.name, start + function.offset - region.offset, function.size)
+def _symbol(part: Part, region: Region, start: int) -> Symbol:
+    return Symbol(part.function.name, start + part.offset - region.offset, part.size)

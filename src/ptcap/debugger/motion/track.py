@@ -115,9 +115,9 @@ class Track:
         is_innermost = depth == len(calls) - 1
         address = self.address(position) if is_innermost else calls[depth + 1].return_address - 1
         region, start = self.context.memory.locate(self.pid, self.time(position), max(address, 0))
-        function = self.context.function(calls[depth].function)
-        is_placed = function.size and region.function_at(max(address - start, 0)) == function
-        return start + function.offset - region.offset if is_placed else None
+        part = region.names.part_at(region.offset + max(address - start, 0))
+        is_own = part and part.function == self.context.function(calls[depth].function)
+        return start + part.entry - region.offset if part and is_own else None
 
     def after(self, tsc: int) -> int:
         """The first position that is later than `tsc`, or one past the last."""
