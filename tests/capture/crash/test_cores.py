@@ -9,6 +9,7 @@ import pytest
 
 import ptcap
 from ptcap.capture.crash import core_file
+from ptcap.elf.headers import SEGMENT
 from ptcap.reader.session.verify import find_damage
 from tests.capture.hardware.rig import CPU, both_backends, kinds, wait_until
 from tests.capture.software.helpers import behaviour, record
@@ -105,7 +106,7 @@ def test_a_core_with_no_room_costs_only_the_core():
 
 
 def test_more_segments_than_an_elf_header_can_count(tmp_path):
-    segment = core_file._SEGMENT.pack(1, 6, 0, 4096, 0, 0, 4096, 4096)
+    segment = SEGMENT.pack(1, 6, 0, 4096, 0, 0, 4096, 4096)
     (tmp_path / "core").write_bytes(core_file._header(128, 70_000) + segment * 70_000)
     said = subprocess.check_output([tool("readelf"), "-h", tmp_path / "core"], text=True)
     assert "65535 (70000)" in said

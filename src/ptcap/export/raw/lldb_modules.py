@@ -29,6 +29,7 @@ FOLDER = "modules"
 MAX_SEGMENTS = 60_000  # ELF counts them in 16 bits
 
 _NAMES = b"\0.text\0.shstrtab\0"
+_CODE = SHF_ALLOC | SHF_EXECINSTR
 
 
 class _Loaded(NamedTuple):
@@ -145,14 +146,7 @@ def _write_elf(path: Path, mappings: list[Mapping]) -> None:
         names = _NAMES.index(b".shstrtab"), SHT_STRTAB, 0, 0, HEADER.size, len(_NAMES)
         file.write(SECTION.pack(*names, 0, 0, 1, 0))
         for offset, addr, size in extents:
-            text = (
-                _NAMES.index(b".text"),
-                SHT_PROGBITS,
-                SHF_ALLOC | SHF_EXECINSTR,
-                addr,
-                offset,
-                size,
-            )
+            text = _NAMES.index(b".text"), SHT_PROGBITS, _CODE, addr, offset, size
             file.write(SECTION.pack(*text, 0, 0, 1, 0))
 
         file.seek(0)
