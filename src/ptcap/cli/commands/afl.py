@@ -61,11 +61,13 @@ def _advise(argv: tuple[str, ...], given: dict[str, Any]) -> None:
     from ptcap.fork_server.server import ForkServer
 
     ForkServer(argv, **given).close()
-    ours = ["ptcap"] if shutil.which("ptcap") else [sys.executable, "-m", "ptcap"]
-    words = ["afl-fuzz", "-i", "in", "-o", "out", "--", *ours, *sys.argv[1:]]
-    with open(shutil.which(ours[0]) or ours[0], "rb") as file:
-        if afl.BITMAP_ID.encode() not in file.read():
-            words.insert(0, "AFL_SKIP_BIN_CHECK=1")
+    words = ["afl-fuzz", "-i", "in", "-o", "out", "--"]
+    if os.path.basename(sys.argv[0]) == "ptcap-python":  # which launcher.c starts
+        launcher = sys.argv[0].removesuffix("-python")
+        is_on_path = os.path.realpath(shutil.which("ptcap") or "") == os.path.realpath(launcher)
+        words += ["ptcap" if is_on_path else launcher, *sys.argv[1:]]
+    else:
+        words = ["AFL_SKIP_BIN_CHECK=1", *words, sys.executable, "-m", "ptcap", *sys.argv[1:]]
     click.echo("This is for AFL++ to start. With some sample inputs in the folder `in`, type:\n")
     click.echo(f"    {printable(shlex.join(words))}")
     if not shutil.which("afl-fuzz"):
