@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.answers.history import TAIL, Step, ThreadHistory, history, history_until
 from ptcap.decode import x86
@@ -11,13 +11,12 @@ from ptcap.decode.stacks.places import Places
 from ptcap.errors import UsageError
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Sequence
 
     from ptcap.reader import Crash, Session
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")  # the others come after their instruction
 _CODE_SEGMENT_64 = 0x33
-_U64 = (1 << 64) - 1
 
 
 class Operands(NamedTuple):
@@ -123,33 +122,4 @@ def _operands(
     if not step:
         places = Places(context, crash.pid, 0, True)
         step = Step(places.within(rip, *places.locate(rip)), x86.as_text(code, rip, 64), None, None)
-    return Operands(step, *_used_by(code, address, registers, has_run=has_run))
-
-
-def _used_by(
-    code: bytes, address: int, registers: Mapping[str, int], *, has_run: bool
-) -> tuple[dict[str, int], list[int]]:
-    from iced_x86 import Decoder, InstructionInfoFactory, OpAccess, Register, RegisterExt
-
-    instruction = Decoder(64, code, ip=address).decode()
-    if has_run and "rsp" in registers:
-        before = registers["rsp"] - instruction.stack_pointer_increment & _U64
-        registers = {**registers, "rsp": before}
-    names = {number: name.lower() for name, number in vars(Register).items() if name.isupper()}
-    names |= {Register.FS: "fs_base", Register.GS: "gs_base"}
-
-    def name_of(register: Any) -> str:
-        return names[RegisterExt.full_register(register)]
-
-    facts = InstructionInfoFactory().info(instruction)
-    unread = OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.NONE
-    read = [name_of(used.register) for used in facts.used_registers() if used.access not in unread]
-    addresses = []
-    for memory in facts.used_memory():
-        segment = memory.segment if memory.segment in (Register.FS, Register.GS) else Register.NONE
-        terms = [(memory.base, 1), (memory.index, memory.scale), (segment, 1)]
-        terms = [(register, scale) for register, scale in terms if register != Register.NONE]
-        if all(name_of(r) in registers and RegisterExt.size(r) != 4 for r, _ in terms):
-            total = sum(registers[name_of(register)] * scale for register, scale in terms)
-            addresses.append(total + memory.displacement & _U64)
-    return {name: registers[name] for name in read if name in registers}, addresses
+    return Operands(step, *x86.used_by(code, address, registers, has_run=has_run))

@@ -1,12 +1,12 @@
-"""Machine code to blocks and to text, by iced-x86."""
+"""Machine code to blocks, to text and to operands, by iced-x86."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import iced_x86
-from iced_x86 import Decoder, DecoderError, FlowControl, Mnemonic, Register
+from iced_x86 import Decoder, DecoderError, FlowControl, Mnemonic, OpAccess, Register, RegisterExt
 
 from ptcap.decode import _native as native
 
@@ -15,6 +15,7 @@ LONGEST_INSTRUCTION = 15
 _DIRECT = (native.ENDS_JUMP, native.ENDS_CALL, native.ENDS_CONDITIONAL)
 _MOVE_TO_CONTROL = (iced_x86.Code.MOV_CR_R32, iced_x86.Code.MOV_CR_R64)
 _NO_ENDING = -1
+_U64 = (1 << 64) - 1
 
 # By iced's instruction code, filled as they are met.
 _endings: dict[int, int] = {}
@@ -102,3 +103,35 @@ def as_text(code: bytes, address: int, word_bits: int) -> str:
     formatter.uppercase_hex = formatter.branch_leading_zeros = formatter.show_branch_size = False
     formatter.space_after_operand_separator = formatter.rip_relative_addresses = True
     return formatter.format(Decoder(word_bits, code, ip=address).decode())
+
+
+def register_names() -> dict[Any, str]:
+    """By iced's numbers, in lower case."""
+    return {number: name.lower() for name, number in vars(Register).items() if name.isupper()}
+
+
+def used_by(
+    code: bytes, address: int, registers: Mapping[str, int], *, has_run: bool
+) -> tuple[dict[str, int], list[int]]:
+    """The registers that a 64-bit instruction reads, and the addresses of the memory it uses."""
+    instruction = Decoder(64, code, ip=address).decode()
+    if has_run and "rsp" in registers:
+        before = registers["rsp"] - instruction.stack_pointer_increment & _U64
+        registers = {**registers, "rsp": before}
+    names = register_names() | {Register.FS: "fs_base", Register.GS: "gs_base"}
+
+    def name_of(register: Any) -> str:
+        return names[RegisterExt.full_register(register)]
+
+    facts = iced_x86.InstructionInfoFactory().info(instruction)
+    unread = OpAccess.WRITE, OpAccess.COND_WRITE, OpAccess.NONE
+    read = [name_of(used.register) for used in facts.used_registers() if used.access not in unread]
+    addresses = []
+    for memory in facts.used_memory():
+        segment = memory.segment if memory.segment in (Register.FS, Register.GS) else Register.NONE
+        terms = [(memory.base, 1), (memory.index, memory.scale), (segment, 1)]
+        terms = [(register, scale) for register, scale in terms if register != Register.NONE]
+        if all(name_of(r) in registers and RegisterExt.size(r) != 4 for r, _ in terms):
+            total = sum(registers[name_of(register)] * scale for register, scale in terms)
+            addresses.append(total + memory.displacement & _U64)
+    return {name: registers[name] for name in read if name in registers}, addresses

@@ -15,6 +15,7 @@ import iced_x86
 from iced_x86 import FlowControl, Mnemonic, OpAccess, OpKind, Register, RegisterExt
 
 from ptcap.decode.call_values import CallValues
+from ptcap.decode.x86 import register_names
 from ptcap.reader.session.values import CutString
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 FOLLOWED = 64  # instructions
 
-_NAMES = {number: name.lower() for name, number in vars(Register).items() if name.isupper()}
+_NAMES = register_names()
 _NUMBERS = {name: RegisterExt.full_register(n) for n, name in _NAMES.items()}
 # The registers of which a move sets every bit, with how many it moves.
 _WHOLE = {Register.EAX + n: 32 for n in range(16)} | {Register.RAX + n: 64 for n in range(16)}
