@@ -7,7 +7,7 @@ import pytest
 
 import ptcap
 from ptcap import decode
-from ptcap.cli.commands.history import crash_lines
+from ptcap.cli._crash_site import crash_lines
 from tests.decode.listings import Scene
 from tests.decode.programs import counted, marked_line, overflowed, program, record
 from tests.decode.sessions import PID, TSC

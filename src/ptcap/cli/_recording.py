@@ -210,7 +210,7 @@ def _python_lines(session: Session) -> list[str]:
 
 def _last_moments(session: Session) -> list[str]:
     from ptcap.cli import _crashes
-    from ptcap.cli.commands.history import crash_lines
+    from ptcap.cli._crash_site import crash_lines
 
     try:
         return [*_crashes.lines(session), *crash_lines(session)]

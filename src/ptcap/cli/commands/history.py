@@ -7,15 +7,14 @@ from pathlib import Path
 import click
 
 from ptcap import decode
-from ptcap.answers.crash import CrashSite, crash_site
+from ptcap.answers.crash import crash_site
 from ptcap.answers.history import leaves_threads_out
-from ptcap.cli import _crashes, _decoding, _show, _stacks, _value_calls
+from ptcap.cli import _crash_site, _crashes, _decoding, _show, _stacks, _value_calls
 from ptcap.cli._progress import progress
-from ptcap.reader.session.directory import Session, load
+from ptcap.reader.session.directory import load
 from ptcap.units import parse_size
 
 LISTED_FRAMES = 64
-CRASH_FRAMES, CRASH_STEPS, CRASH_TAIL = 10, 6, 8 << 20
 
 
 @click.command("history")
@@ -84,14 +83,14 @@ def command(
         for c in crashes[: None if as_json else _crashes.LISTED_CRASHES]
     ]
     if as_json:
-        listed = _crashes.keys_for([_site_json(session, site) for site in sites])
+        listed = _crashes.keys_for([_crash_site.site_json(session, site) for site in sites])
         listed["threads"] = [_stacks.thread_json(thread) for thread in threads]
         _show.echo_json({**facts, "missing": faults, **listed})
         return
     lines = []
     for site in sites:
         lines += ["", *_crashes.of_one(session, site.crash)]
-        lines += _site_lines(site, LISTED_FRAMES, instructions)
+        lines += _crash_site.site_lines(site, LISTED_FRAMES, instructions)
         for found in _value_calls.of_crash(session, site):
             lines += ["", *_value_calls.lines(session, found)]
     for crash in crashes[len(sites) :]:
@@ -103,45 +102,3 @@ def command(
     if tid is None and leaves_threads_out(session, size):
         lines.append(f"threads that ran only before the last {tail} are left out; see --tail")
     _show.echo_lines(lines + faults)
-
-
-def crash_lines(session: Session) -> list[str]:
-    """The stack and the last few branches of the thread that crashed."""
-    if not session.crash:
-        return []
-    site = crash_site(session, session.crash, count=CRASH_STEPS, tail=CRASH_TAIL)
-    return [*_site_lines(site, CRASH_FRAMES, False), ""]
-
-
-def _site_lines(site: CrashSite, most_frames: int, instructions: bool) -> list[str]:
-    title, lines = "the thread that crashed is not in the trace that was decoded", list[str]()
-    if site.thread:
-        title, *lines = _stacks.thread_lines(site.thread, most_frames, instructions)
-        if site.is_guess:
-            title += ", which is only the likeliest to have crashed"
-        elif not site.is_at_fault:
-            title += ", where its trace ends: the fault itself is not in what was decoded"
-        elif site.crash.is_handled:
-            title += ", up to the signal"
-    if operands := site.operands:
-        step = operands.instruction
-        if not site.is_at_fault:
-            lines += ["  faulted at", *_decoding.table([_stacks.step_row(step)], "><<<<", "    ")]
-        used = [f"{name} = {value:#x}" for name, value in operands.registers.items()]
-        used += [f"memory at {address:#x}" for address in operands.addresses]
-        which = f"`{step.text}`" if step.target else "it"
-        lines += [f"  {which} used {', '.join(used)}"] if used else []
-    return ["", title, *lines]
-
-
-def _site_json(session: Session, site: CrashSite) -> dict[str, object]:
-    operands = site.operands
-    return site.crash.to_json() | {
-        "thread": site.thread and _stacks.thread_json(site.thread),
-        "is_thread_a_guess": site.is_guess,
-        "is_thread_at_fault": site.is_at_fault,
-        "instruction": operands and _stacks.step_json(operands.instruction),
-        "registers_used": operands and operands.registers,
-        "addresses_used": operands and operands.addresses,
-        "values": [_value_calls.as_json(found) for found in _value_calls.of_crash(session, site)],
-    }
