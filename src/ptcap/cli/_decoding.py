@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ptcap.reader import Session
 
 LISTED_GAPS = 3  # of each kind
+DEEPEST_INDENT = 40
+COLLECT_EVERY = 1_000_000  # objects; symbols and nodes are many, and none is garbage
 
 _MISLEADING = (
     "doubtful-image",
@@ -31,6 +33,12 @@ _REMEDIES = {
 }
 
 thread_option = click.option("--tid", type=int, help="Only this thread.")
+inline_option = click.option(
+    "--inline", is_flag=True, help="Count inlined calls as functions of their own."
+)
+python_option = click.option(
+    "--python", is_flag=True, help="Count the interpreter as the Python that it runs."
+)
 jobs_option = click.option(
     "-j",
     "--jobs",
@@ -78,6 +86,11 @@ def missing_lines(session: Session, gaps: Gaps) -> list[str]:
     return lines
 
 
+def missing_json(lines: list[str]) -> list[str]:
+    """Without their fixes."""
+    return [line for line in lines if not line.startswith(" ")]
+
+
 def no_python_lines(session: Session) -> list[str]:
     from ptcap.answers.python_calls import why_no_python
 
@@ -101,6 +114,14 @@ def table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "") -> It
         yield (
             indent + "  ".join(f"{c:{side}{width}}" for c, side, width in cells if width)
         ).rstrip()
+
+
+def tree_indent(depth: int) -> str:
+    return "  " * min(depth, DEEPEST_INDENT) + f"[{depth}] " * (depth > DEEPEST_INDENT)
+
+
+def pruning_note(min_share: float) -> str:
+    return f"calls below {min_share:g}% are left out; --min-share 0 lists all"
 
 
 def label(function: Function, width: int) -> str:

@@ -18,7 +18,6 @@ from ptcap.decode.stacks.thread_stack import FunctionNumbers, ThreadStack
 if TYPE_CHECKING:
     from ptcap.reader import Session
 
-MEASURES = ("instructions", "waited", "time")
 CUT_SHORT, BY_CHANCE = 3, 4  # the rankings after those by each measure
 ALL = 1 << 62
 

@@ -9,6 +9,9 @@ from itertools import accumulate
 
 from ptcap.decode.model import Function, Gaps
 
+MEASURES = ("instructions", "waited", "time")  # of a call
+FIGURES = ("min", "p50", "p90", "p99", "max")  # of a distribution
+
 
 @dataclass(frozen=True)
 class Distribution:

@@ -7,8 +7,15 @@ from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.answers.calls import census
-from ptcap.answers.calls.census import FACTS, MEASURES, Counted, ThreadCensus
-from ptcap.answers.calls.model import Call, CallBranch, CallDetail, Distribution, FunctionCalls
+from ptcap.answers.calls.census import FACTS, Counted, ThreadCensus
+from ptcap.answers.calls.model import (
+    MEASURES,
+    Call,
+    CallBranch,
+    CallDetail,
+    Distribution,
+    FunctionCalls,
+)
 from ptcap.answers.calls.trees import Paths, Tree, typical_of
 from ptcap.answers.timeline import LEAST_SOFTWARE_WAIT
 from ptcap.decode.call_values import CallValues

@@ -8,7 +8,8 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from ptcap.answers.calls import census
-from ptcap.answers.calls.census import FACTS, MEASURES
+from ptcap.answers.calls.census import FACTS
+from ptcap.answers.calls.model import FIGURES, MEASURES
 from ptcap.answers.calls.trees import Paths
 from ptcap.answers.page.catalogue import Catalogue
 from ptcap.answers.page.forest import Forest
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 MOST_LISTED = 1000
 BINS = 60
 WIDEST_LINEAR = 20  # the ratio of the most to the least, beyond which the axis is logarithmic
-FIGURES = ("min", "p50", "p90", "p99", "max")
 
 
 class CallsPage:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ptcap import decode
+from ptcap.answers.calls.model import FIGURES, MEASURES
 from ptcap.answers.calls.naming import is_part, lasting_name
 from ptcap.cli import _decoding, _page, _show
 from ptcap.cli._decoding import duration
@@ -25,13 +26,10 @@ from ptcap.text import plural
 if TYPE_CHECKING:
     from ptcap.decode import Call, CallBranch, CallDetail, Distribution, FunctionCalls
 
-MEASURES = ("instructions", "waited", "time")
-FIGURES = ("min", "p50", "p90", "p99", "max")
 NAME_WIDTH = 80
 CAUSE_NAME_WIDTH = 32
 LONGEST_CAUSE = 6
 BAR_WIDTH = 40
-DEEPEST_INDENT = 40
 
 
 @click.command("calls")
@@ -244,16 +242,14 @@ def _detail_lines(detail: CallDetail, min_share: float) -> list[str]:
     rows: list[tuple[str, ...]] = [("CALLS", "OWN", "INCLUSIVE", *times, "FUNCTION", "IMAGE")]
     shown = _pruned(detail, min_share)
     for branch in shown:
-        depth, function = branch.depth, branch.function
-        indent = "  " * min(depth, DEEPEST_INDENT) + f"[{depth}] " * (depth > DEEPEST_INDENT)
+        indent, function = _decoding.tree_indent(branch.depth), branch.function
         name = _decoding.label(function, NAME_WIDTH) if function else branch.name
         counts = (f"{n:,}" for n in (branch.calls, branch.own_instructions, branch.instructions))
         rows.append(
             (*counts, *_times(branch), indent + name, function.image.name if function else "")
         )
     lines += ["", *_decoding.table(rows, ">>>>><<")]
-    note = f"calls below {min_share:g}% are left out; --min-share 0 lists all"
-    return lines + [note] * (len(shown) < len(detail.tree))
+    return lines + [_decoding.pruning_note(min_share)] * (len(shown) < len(detail.tree))
 
 
 def _pruned(detail: CallDetail, min_share: float) -> list[CallBranch]:
@@ -279,7 +275,7 @@ def _calls_json(session: Session, found: FunctionCalls, missing: list[str]) -> d
             "calls": [*map(_call_json, found.cut_short_calls)],
         },
         "complete": session.complete,
-        "missing": [line for line in missing if not line.startswith(" ")],
+        "missing": _decoding.missing_json(missing),
     }
 
 

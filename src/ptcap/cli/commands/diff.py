@@ -12,7 +12,7 @@ import click
 from ptcap import decode
 from ptcap.cli import _decoding, _page, _show
 from ptcap.cli._progress import progress
-from ptcap.decode.worker_pool import OBJECTS_BETWEEN_COLLECTIONS, workers
+from ptcap.decode.worker_pool import workers
 from ptcap.elf.short_names import shorten
 from ptcap.reader.session.directory import Session, load
 from ptcap.text import plural
@@ -47,8 +47,8 @@ def _percent(_context: click.Context, _option: click.Parameter, text: str | None
     callback=_percent,
     help="Exit with 1 if the instructions grew by more, or a session is incomplete.",
 )
-@click.option("--inline", is_flag=True, help="Count inlined calls as functions of their own.")
-@click.option("--python", is_flag=True, help="Count the interpreter as the Python that it runs.")
+@_decoding.inline_option
+@_decoding.python_option
 @click.option("--path", "by_path", is_flag=True, help="Show where two runs of one build part.")
 @click.option(
     "--all", "everything", is_flag=True, help="With --path: in the C library and the loader too."
@@ -98,7 +98,7 @@ def command(
         raise click.UsageError("--all goes with --path")
     old, new = load(old_path), load(new_path)
     limit = (0 if as_json else LISTED) if limit is None else limit
-    gc.set_threshold(10 * OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(_decoding.COLLECT_EVERY)
     if by_path:
         with progress("comparing") as update:
             paths = decode.diff_paths(old, new, everything=everything, limit=limit, progress=update)
@@ -133,7 +133,7 @@ def command(
 
 def _print(as_json: bool, facts: dict[str, object], lines: list[str], missing: list[str]) -> None:
     if as_json:
-        _show.echo_json(facts | {"missing": [line for line in missing if not line.startswith(" ")]})
+        _show.echo_json(facts | {"missing": _decoding.missing_json(missing)})
     else:
         _show.echo_lines([*lines, *([""] if missing else []), *missing])
 

@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 LISTED_THREADS = 8
 LISTED_IMAGES = 3
 NAME_WIDTH = 80
-DEEPEST_INDENT = 40
-COLLECT_EVERY = 1_000_000  # objects; symbols and nodes are many, and none is garbage
 
 _ORDERS = {
     "own": "instructions",
@@ -49,8 +47,8 @@ _ORDERS = {
     help="List N functions, or all for 0. By default 25, and all in JSON.",
 )
 @click.option("--tree", is_flag=True, help="Show the call tree.")
-@click.option("--inline", is_flag=True, help="Count inlined calls as functions of their own.")
-@click.option("--python", is_flag=True, help="Count the interpreter as the Python that it runs.")
+@_decoding.inline_option
+@_decoding.python_option
 @click.option(
     "--min-share",
     type=click.FloatRange(0, 100),
@@ -94,7 +92,7 @@ def command(
     if "time" in sort and not decode.has_hardware_time(session):
         raise click.BadParameter("no hardware measured time in this session", param_hint="--sort")
     _page.check_replaceable(html, force)
-    gc.set_threshold(COLLECT_EVERY)
+    gc.set_threshold(_decoding.COLLECT_EVERY)
     with workers(session, jobs) as executor, progress("decoding") as update:
         if html:
             from ptcap.answers.page.report import ReportPage
@@ -199,12 +197,9 @@ def _function_lines(profile: Profile, functions: list[FunctionProfile], limit: i
 
 
 def _tree_lines(profile: Profile, min_share: float) -> list[str]:
-    rows = []
-    for depth, node in _pruned(profile, min_share):
-        indent = "  " * min(depth, DEEPEST_INDENT) + f"[{depth}] " * (depth > DEEPEST_INDENT)
-        rows.append(_row(profile, node, indent))
-    note = f"calls below {min_share:g}% are left out; --min-share 0 lists all"
-    return _table(profile, rows) + [note] * bool(min_share)
+    nodes = _pruned(profile, min_share)
+    rows = [_row(profile, node, _decoding.tree_indent(depth)) for depth, node in nodes]
+    return _table(profile, rows) + [_decoding.pruning_note(min_share)] * bool(min_share)
 
 
 def _pruned(profile: Profile, min_share: float) -> Iterator[tuple[int, CallNode]]:
@@ -238,7 +233,7 @@ def _report_json(
         "errors": [_decoding.gap_json(gap) for gap in profile.gaps if gap.is_error],
         "stack_guesses": profile.guesses,
         "gap_counts": profile.gaps.counts,
-        "missing": [line for line in missing if not line.startswith(" ")],
+        "missing": _decoding.missing_json(missing),
         "threads": [thread._asdict() for thread in profile.threads],
         "functions": [_entry_json(entry) for entry in functions],
     }
