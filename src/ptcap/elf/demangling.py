@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 # Longer names stay mangled: the demanglers recurse once for each level of nesting.
 MAX_MANGLED_LENGTH = 4096
+PART = re.compile(r"\.(cold|part)\b")  # the mark of what a compiler split off a function
 
 _RUST_HASH = re.compile(r"::h[0-9a-f]{16}( \(\.llvm\.\d+\))?$")
 _RUST_ESCAPE = re.compile(r"(?:(?<=::)_|^_)?\$(SP|BP|RF|LT|GT|LP|RP|C|u[0-7][0-9a-f])\$")

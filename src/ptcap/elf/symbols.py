@@ -9,14 +9,19 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from ptcap.elf.debug_files import DebugSearch, has_symbols
-from ptcap.elf.demangling import demangle, language_of, without_clone_marks, without_parameters
+from ptcap.elf.demangling import (
+    PART,
+    demangle,
+    language_of,
+    without_clone_marks,
+    without_parameters,
+)
 from ptcap.elf.file import Elf, Symbol
 from ptcap.elf.go_functions import go_functions
 from ptcap.elf.jit_logs import read_perf_map
 from ptcap.elf.unnamed_functions import plt_stubs, unwound_ranges
 
 _KALLSYMS_LINE = re.compile(r"^([0-9a-f]+) ([tTwW]) (\S+)", re.MULTILINE)
-_PART = re.compile(r"\.(cold|part)\b")
 
 
 class SymbolTable:
@@ -106,7 +111,7 @@ class SymbolTable:
         return [
             symbol
             for symbol in self.symbols
-            if "." in symbol.name and not _PART.search(symbol.name)
+            if "." in symbol.name and not PART.search(symbol.name)
             if (whole := without_clone_marks(symbol.name)) != symbol.name
             and name in (whole, *self._spellings_of(whole))
         ]

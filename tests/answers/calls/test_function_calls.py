@@ -10,7 +10,8 @@ import pytest
 
 import ptcap
 from ptcap import decode
-from ptcap.answers.calls.naming import Wanted, bare_name, lasting_name
+from ptcap.answers.calls.naming import Wanted
+from ptcap.answers.lasting_names import bare_name, lasting_name
 from ptcap.decode import Function, Image
 from tests.decode.programs import record
 from tests.export.decoded import sessions

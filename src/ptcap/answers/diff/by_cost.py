@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from ptcap.answers.calls.naming import UnknownFunctionError, is_part, lasting_name
+from ptcap.answers.calls.naming import UnknownFunctionError
+from ptcap.answers.lasting_names import is_part, lasting_name
 from ptcap.answers.profile import FunctionProfile, Profile, profile
 from ptcap.decode.model import Function, Gaps, Image, has_waits
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ptcap.answers.calls.naming import is_part
 from ptcap.answers.diff.by_cost import matched
+from ptcap.answers.lasting_names import is_part
 from ptcap.answers.page.catalogue import Catalogue
 from ptcap.answers.page.forest import Forest
 from ptcap.answers.profile import tree_of

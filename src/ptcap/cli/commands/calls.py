@@ -13,7 +13,7 @@ import click
 
 from ptcap import decode
 from ptcap.answers.calls.model import FIGURES, MEASURES
-from ptcap.answers.calls.naming import is_part, lasting_name
+from ptcap.answers.lasting_names import is_part, lasting_name
 from ptcap.cli import _decoding, _page, _show
 from ptcap.cli._decoding import duration
 from ptcap.cli._progress import progress
