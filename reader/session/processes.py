@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ptcap.reader.model import ProcessNote, Target
 from ptcap.reader.session.tasks import TaskEvent
+from ptcap.text import signal_name
 
 
 @dataclass(eq=False)
@@ -41,16 +42,11 @@ class Process:
     @property
     def status(self) -> str:
         """How it ended, in words."""
-        import signal
-
         if self.returncode is None:
             return "status not known" if self.exited else "not seen to end"
         if self.returncode >= 0:
             return f"exit {self.returncode}"
-        try:
-            return f"killed by {signal.Signals(-self.returncode).name}"
-        except ValueError:
-            return f"killed by signal {-self.returncode}"
+        return f"killed by {signal_name(-self.returncode)}"
 
     def to_json(self) -> dict[str, object]:
         """Its entry in `ptcap info --json`."""

@@ -1,4 +1,4 @@
-"""Names from traced programs, made safe to show."""
+"""Names, counts and commands as people read them, made safe to show."""
 
 from __future__ import annotations
 
@@ -23,6 +23,21 @@ def _escape(character: str) -> str:
 def plural(count: int, noun: str) -> str:
     """`1 mapping`, `2,048 mappings`."""
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def signal_name(number: int) -> str:
+    """`SIGSEGV`, or `signal 40` for one that has no name."""
+    import signal
+
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def process_label(name: str | None) -> str:
+    """For a process whose arguments are not known."""
+    return f"[{name or '?'}]"
 
 
 def address_ranges(addresses: Iterable[int], listed: int = 6, apart: int = 1 << 20) -> str:

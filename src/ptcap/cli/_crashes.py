@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import signal
 from typing import TYPE_CHECKING
 
 from ptcap.cli import _show
+from ptcap.text import signal_name
 from ptcap.units import format_size
 
 if TYPE_CHECKING:
@@ -67,5 +67,4 @@ def _who(session: Session, crash: Crash) -> str:
 def _ending(returncode: int | None) -> str:
     if returncode is None or returncode >= 0:
         return "exited" + ("" if returncode is None else f" with status {returncode}")
-    names = {number.value: number.name for number in signal.Signals}
-    return f"died of {names.get(-returncode, f'signal {-returncode}')}"
+    return f"died of {signal_name(-returncode)}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ptcap.cli._show import field
 from ptcap.errors import SessionError
 from ptcap.reader.session import layout
-from ptcap.text import plural, short_command
+from ptcap.text import plural, process_label, short_command
 
 if TYPE_CHECKING:
     from ptcap.reader import Process, Session
@@ -56,7 +56,7 @@ def _chosen(processes: list[Process]) -> list[Process]:
 def _commands(process: Process, everything: bool) -> str:
     *earlier, last = process.commands
     if last is None:
-        text = f"[{process.name or '?'}]"
+        text = process_label(process.name)
     else:
         text = shlex.join(last) if everything else short_command(last)
     notes = ["a fork"] if process.forked else []

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.errors import UsageError
-from ptcap.text import printable
+from ptcap.text import printable, process_label
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -102,7 +102,7 @@ def process_lines(session: Session, current: Program) -> list[str]:
         if event.kind == "exec" or (event.kind == "fork" and event.ppid != event.pid)
     )
     for process in session.processes:
-        unknown = f"[{process.name or '?'}]"
+        unknown = process_label(process.name)
         names = [" ".join(argv)[:60] if argv else unknown for argv in process.commands]
         names[-1] += f"  ({process.status})"
         for number, name in enumerate(["[forked]"] * (spaces[process.pid] > len(names)) + names, 1):

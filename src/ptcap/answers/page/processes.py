@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import TYPE_CHECKING
 
-from ptcap.text import printable, short_command
+from ptcap.text import printable, process_label, short_command
 
 if TYPE_CHECKING:
     from ptcap.answers.profile import ThreadProfile
@@ -38,7 +38,7 @@ def process_rows(session: Session, threads: list[ThreadProfile]) -> list[dict[st
 
 
 def command_of(process: Process) -> str:
-    text = short_command(process.argv) if process.argv else f"[{process.name or '?'}]"
+    text = short_command(process.argv) if process.argv else process_label(process.name)
     return printable(text) + " (a fork)" * process.forked
 
 
