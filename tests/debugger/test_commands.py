@@ -212,6 +212,7 @@ def test_generated_code():
         "tbreak compiled_2",
         "reverse-continue",
         ("disassemble", r"compiled_2:\n.*nop\n.*nop\n.*push"),
+        ("x/b $pc + 2000", NO_MEMORY),  # the rest of the page may be data
         "break leaf",
         "reverse-continue",
         ("bt", frames("leaf", "compiled_1", "generated", "main")),

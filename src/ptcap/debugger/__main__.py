@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 from ptcap.debugger.images.folder import Folder
@@ -29,11 +30,12 @@ def main() -> None:
         last_tid = choose(trails, program.pid, None, program.number)[2].tid
         replay = Replay(trails, program, tids, last_tid, Folder(folder), pipes.pause)
         replay.begin(first.tid)
-        Stub(pipes, replay, Requests(replay, trails, first.tid), first.tid).serve()
+        Stub(pipes, replay, Requests(replay, trails, first.tid, pipes.pause), first.tid).serve()
     except PtcapError as error:
         pipes.reply(0, refusal(error))  # which the extension takes as the reply to any request
     except (EOFError, ConnectionError):
-        os._exit(0)  # gdb waits for this, and there is nothing to tidy
+        shutil.rmtree(folder, ignore_errors=True)  # in case gdb was killed
+        os._exit(0)  # gdb waits for this, and there is nothing else to tidy
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import re
+import select
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,7 @@ _SETTINGS = (
     "set non-stop off",
     "handle all nopass",
 )
+_DISCONNECTED = "ptcap: gdb is no longer connected to the session"
 _KEPT = ("rip", "rsp", "rbp", "rbx", "r12", "r13", "r14", "r15")  # across a call
 _SCRATCH = ("rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11")
 _OWN_BREAKPOINT = re.compile(r"^0 +(finish|until|step resume) +\w+ +y +(0x[0-9a-f]+)", re.M)
@@ -49,6 +51,8 @@ def setting(name: str, value: str) -> Iterator[None]:
 
 
 def selected_tid() -> int:
+    if not gdb.selected_thread():
+        raise gdb.GdbError(_DISCONNECTED)
     return int(gdb.selected_thread().ptid[1])
 
 
@@ -62,8 +66,8 @@ class Channel:
         os.mkfifo(f"{self.folder}/requests")
         os.mkfifo(f"{self.folder}/replies")
         self._requests = os.fdopen(os.open(f"{self.folder}/requests", os.O_RDWR), "wb")
-        self._replies = os.fdopen(os.open(f"{self.folder}/replies", os.O_RDONLY | os.O_NONBLOCK))
-        os.set_blocking(self._replies.fileno(), True)
+        self._replies = os.open(f"{self.folder}/replies", os.O_RDONLY | os.O_NONBLOCK)
+        self._received = b""
 
     def ask(self, request: str, arguments: dict[str, object]) -> Any:
         self._asked += 1
@@ -73,16 +77,28 @@ class Channel:
 
     def reply(self) -> Any:
         """Those to requests that the user interrupted are passed over."""
-        for number, reply in map(json.loads, self._replies):
-            if number in (0, self._asked):
-                if "error" in reply:
-                    raise gdb.GdbError("ptcap: " + reply["error"])
+        while True:
+            line, is_whole, rest = self._received.partition(b"\n")
+            if not is_whole:
+                self._receive()
+                continue
+            self._received, (number, reply) = rest, json.loads(line)
+            if number in (0, self._asked) and "error" in reply:
+                raise gdb.GdbError("ptcap: " + reply["error"])
+            if number == self._asked:
                 return reply
-        raise gdb.GdbError("ptcap: the stub has failed")
+
+    def _receive(self) -> None:
+        if self._asked:  # unlike a read, this ends at Ctrl-C
+            select.select([self._replies], [], [])
+        data = os.read(self._replies, 1 << 20)
+        if not data:
+            raise gdb.GdbError("ptcap: the stub has failed")
+        self._received += data
 
     def close(self) -> None:
         self._requests.close()
-        self._replies.close()
+        os.close(self._replies)
         self._temporary.cleanup()
 
 
@@ -95,6 +111,7 @@ class Target:
         self._connection: Any = None
         self._channel: Channel | None = None
         self._breakpoints: object = None
+        self._jump: int | None = None  # where the next step is to go
         self._doubt = ""  # about the call stack, as it was last told
         self._arguments = gdb.parameter("print frame-arguments")  # as the user wants them
         self._unwinder = Unwinder(self)
@@ -102,7 +119,7 @@ class Target:
         gdb.events.cont.connect(self._on_resume)
         gdb.events.stop.connect(self._on_stop)
         gdb.events.breakpoint_created.connect(_on_breakpoint)
-        gdb.events.breakpoint_modified.connect(self._send_breakpoints)
+        gdb.events.breakpoint_modified.connect(self._on_breakpoint_change)
 
     @property
     def is_connected(self) -> bool:
@@ -112,7 +129,7 @@ class Target:
 
     def ask(self, request: str, **arguments: object) -> Any:
         if not (self.is_connected and self._channel):
-            raise gdb.GdbError("gdb is no longer connected to the session.")
+            raise gdb.GdbError(_DISCONNECTED)
         return self._channel.ask(request, arguments)
 
     def connect(self, start: dict[str, int] | None = None) -> None:
@@ -144,7 +161,7 @@ class Target:
         self._unwind_core(welcome["in_core"])
         self._unwinder.enabled = True
         gdb.invalidate_cached_frames()
-        if not start or "position" not in start:
+        if not start:
             gdb.write("\n".join(welcome["lines"]) + "\n")
             self._on_stop(None)
             gdb.execute("frame")
@@ -154,10 +171,13 @@ class Target:
         route = self.ask(request, **arguments)
         if not route.pop("is_here"):
             self.connect(route)
-            self.ask("find_position", tid=route["tid"], where=str(route["position"]))
         self._switch_to(route["tid"])
-        with setting("suppress-cli-notifications", "on"):
-            gdb.execute("stepi")
+        self._jump = route["position"]
+        try:
+            with setting("suppress-cli-notifications", "on"):
+                gdb.execute("stepi")
+        finally:
+            self._jump = None
         gdb.execute("frame")
         self._tell_of_call()
 
@@ -204,7 +224,9 @@ class Target:
             goals=[int(address, 16) for _, address in own],
             forward=gdb.parameter("exec-direction") == "forward",
             finish=[finish, result] if result else None,
+            jump=self._jump,
         )
+        self._jump = None
         self._show_arguments(False)
 
     def _on_stop(self, event: object) -> None:
@@ -230,10 +252,14 @@ class Target:
         elif self._arguments and now != (wanted := self._arguments if has_memory else "none"):
             gdb.set_parameter("print frame-arguments", wanted)
 
-    def _send_breakpoints(self, _: object = None) -> None:
+    def _on_breakpoint_change(self, _: object) -> None:
+        """One may move on the way, with its library."""
+        thread = gdb.selected_thread()
+        if self.is_connected and thread and thread.is_running():
+            self._send_breakpoints()
+
+    def _send_breakpoints(self) -> None:
         """The stub stops other threads only at these, and not at those of gdb's own."""
-        if not self.is_connected:
-            return
         tids = {thread.global_num: thread.ptid[1] for thread in gdb.selected_inferior().threads()}
         enabled = [breakpoint for breakpoint in gdb.breakpoints() if breakpoint.enabled]
         users = [

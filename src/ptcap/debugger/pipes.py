@@ -5,6 +5,7 @@ The extension cannot use packets, since gdb forgets its frames whenever Python s
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -38,7 +39,7 @@ class Pipes:
         self._replies = os.open(folder / "replies", os.O_WRONLY)
         self._received = self._asked = b""
         self._acknowledges = True
-        self.is_running = self.is_interrupted = False
+        self.is_running = self.is_interrupted = self._is_answering = False
 
     def packets(self, answer: Callable[[str, Json], Json]) -> Iterator[str]:
         """Raises EOFError when gdb has gone."""
@@ -64,8 +65,11 @@ class Pipes:
 
     def pause(self) -> None:
         """Gives up a search, once the user has interrupted it or gdb has gone."""
-        if select.select([_GDB], [], [], 0)[0]:
+        ready = select.select([_GDB, self._requests], [], [], 0)[0]
+        if _GDB in ready:
             self._received += _read(_GDB)
+        if ready and self._is_answering:  # so nobody is waiting for the reply
+            raise InterruptError
         if self.is_running and (self.is_interrupted or _INTERRUPT in self._received):
             self._received, self.is_interrupted = self._received.replace(_INTERRUPT, b""), False
             raise InterruptError
@@ -76,7 +80,10 @@ class Pipes:
             return
         *lines, self._asked = (self._asked + _read(self._requests)).split(b"\n")
         for number, name, arguments in map(json.loads, lines):
-            self.reply(number, answer(name, arguments))
+            self._is_answering = True
+            with contextlib.suppress(InterruptError):
+                self.reply(number, answer(name, arguments))
+            self._is_answering = False
 
 
 def _read(descriptor: int) -> bytes:

@@ -5,30 +5,24 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable
 from functools import cache
-from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.debugger import marks, notes
 from ptcap.debugger.images.libraries import Libraries
 from ptcap.debugger.motion.track import Track
 from ptcap.debugger.motion.travel import BEGINNING, END, Stop, Travel
+from ptcap.debugger.state.code import read_code, read_constants
 from ptcap.debugger.state.crash import Death
 from ptcap.debugger.state.frames import Frames
 from ptcap.debugger.state.recorded import Known, Recorded
 from ptcap.decode.call_values import CallValues
 from ptcap.decode.memory import NEVER
-from ptcap.elf.file import SHF_ALLOC, SHF_WRITE
 from ptcap.errors import UsageError
 
 if TYPE_CHECKING:
     from ptcap.debugger.images.folder import Folder
     from ptcap.debugger.programs import Program
     from ptcap.decode.stacks.trails import Trails
-
-NAMED_FRAMES = 256  # the innermost, whose generated code is sure to have its present name
-
-_PF_W = 2
-_HOLE = bytes(64)  # in generated code that could not all be saved
 
 
 class Event(NamedTuple):
@@ -74,6 +68,7 @@ class Replay:
                 self.track(other)
         self._show_position(*self.place(tid))
         self.libraries.name_all()
+        self.read(tid, marks.LINK_MAP, 1)  # makes its files, while a failure can still be told
 
     def place(self, tid: int) -> tuple[Track, int]:
         if tid not in self.tids or (track := self.track(tid)).is_empty:
@@ -110,17 +105,14 @@ class Replay:
         if data := self.frames.read(address, size):
             return data
         if self.track(tid).is_empty:
-            return self._read_only(address, size)
+            return read_constants(libraries, address, size)
         track, position = self.place(tid)
         if self.death.has_memory(track, position):
             data = self.death.read(address, size)
         else:
             data = self._known(track, position).read(address, size)
-        return (
-            data
-            or self._code(track.time(position), address, size)
-            or self._read_only(address, size)
-        )
+        data = data or read_code(libraries, track, position, address, size)
+        return data or read_constants(libraries, address, size)
 
     def step(self, tid: int, forward: bool, within: range = range(0)) -> Event:
         stop = self.destination or self.travel.step(self.place(tid)[0], forward, within)
@@ -168,13 +160,11 @@ class Replay:
 
     def _show_position(self, track: Track, position: int) -> bool:
         """Give gdb the libraries and the names of a position. Says whether it had others."""
-        time, calls = track.time(position), track.calls(position)
+        time = track.time(position)
         era = self.libraries.era_at(time)
         if is_new := era != self.libraries.era:
             self.libraries.enter(era)
-        outer = (calls[depth].return_address - 1 for depth in reversed(range(len(calls))))
-        addresses = [track.address(position), *(a for a in islice(outer, NAMED_FRAMES) if a > 0)]
-        return self.libraries.name(dict.fromkeys(addresses), time) or is_new
+        return self.libraries.name(track.places(position), time) or is_new
 
     def _show(self, stop: Stop) -> bool:
         """Only once for each stop, so that gdb surely comes to it."""
@@ -204,23 +194,3 @@ class Replay:
         calls = track.calls(position)
         base = self.frames.base(track, calls, calls.call_of(len(calls) - 1)) if len(calls) else 0
         return self.recorded.known(track, position, base)
-
-    def _code(self, time: int | None, address: int, size: int) -> bytes:
-        """As it was at that time, which may have been patched or generated."""
-        for file, bias in self.libraries.shown:
-            for section in file.elf.sections:
-                is_data = section.flags & 7 == SHF_ALLOC | SHF_WRITE
-                if is_data and (distance := section.addr + bias + section.size - address) > 0:
-                    size = min(size, max(distance - section.size, 0))
-        region, start = self.context.memory.locate(self.program.pid, time, address)
-        code = region.code[address - start :][:size]
-        return b"" if region.code.startswith(_HOLE, address - start) else code
-
-    def _read_only(self, address: int, size: int) -> bytes:
-        for file, bias in self.libraries.shown:
-            for segment in file.elf.segments:
-                distance = address - bias - segment.vaddr
-                if 0 <= distance < segment.filesz and not segment.flags & _PF_W:
-                    at = segment.offset + distance
-                    return file.elf.data[at : at + min(size, segment.filesz - distance)]
-        return b""

@@ -12,7 +12,7 @@ from ptcap.errors import UsageError
 from ptcap.text import printable
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
     from ptcap.debugger.pipes import Json
     from ptcap.debugger.replay import Replay
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class Requests:
-    def __init__(self, replay: Replay, trails: Trails, first_tid: int) -> None:
+    def __init__(
+        self, replay: Replay, trails: Trails, first_tid: int, pause: Callable[[], None]
+    ) -> None:
+        self._pause = pause
         self._replay, self._trails, self._first_tid = replay, trails, first_tid
         self._frames: Iterator[Frame] = iter(())
 
@@ -58,15 +61,22 @@ class Requests:
         return {}
 
     def command(
-        self, tid: int, depth: int, goals: list[int], forward: bool, finish: tuple[int, str] | None
+        self,
+        tid: int,
+        depth: int,
+        goals: list[int],
+        forward: bool,
+        finish: tuple[int, str] | None,
+        jump: int | None,
     ) -> Json:
-        """One is about to resume the thread."""
-        self._replay.finishing = finish
-        self._replay.travel.begin_command(self._replay.place(tid)[0], depth, goals, forward)
+        """One is about to resume the thread. With a `jump`, its step goes to that position."""
+        replay, track = self._replay, self._replay.place(tid)[0]
+        replay.finishing = finish
+        replay.destination = None if jump is None else Stop(track, jump, "step")
+        replay.travel.begin_command(track, depth, goals, forward)
         return {}
 
     def stopped(self, tid: int) -> Json:
-        self._replay.destination = None
         track, position = self._replay.place(tid)
         calls = track.calls(position)
         call = self._replay.recorded.call(track, position, len(calls) - 1) if len(calls) else None
@@ -113,11 +123,13 @@ class Requests:
         from ptcap.answers.calls.slowest import call_detail
 
         session = self._replay.context.session
-        call = call_detail(session, function, number, inline=inline, tid=tid).call
+        call = call_detail(
+            session, function, number, inline=inline, tid=tid, progress=lambda *_: self._pause()
+        ).call
         return self._route(tid=call.tid, position=call.start)
 
     def _route(self, **start: int | None) -> Json:
-        """Within this program the next step goes there. For another, gdb must connect anew."""
+        """For a place in another program, gdb must connect anew."""
         program, _, track = choose(self._trails, **start)
         if (position := start.get("position")) is None:
             position = track.last
@@ -126,6 +138,4 @@ class Requests:
                 f"thread {track.tid} has no position {position:,}",
                 remedy=f"give one from {track.first} to {track.last}",
             )
-        if is_here := program == self._replay.program:
-            self._replay.destination = Stop(self._replay.track(track.tid), position, "step")
-        return {"is_here": is_here, "tid": track.tid, "position": position}
+        return {"is_here": program == self._replay.program, "tid": track.tid, "position": position}

@@ -133,7 +133,7 @@ void generated(void)
     FILE *map = fopen(path, "w");
     for (int version = 1; version <= 2; version++) {
         mprotect(page, 4096, PROT_READ | PROT_WRITE);
-        memset(page, 0x90, version);
+        memset(page, 0x90, 4096);
         memcpy(page + version, code, sizeof code);
         fprintf(map, "%lx %zx compiled_%d\n", (long)page, version + sizeof code, version);
         fflush(map);

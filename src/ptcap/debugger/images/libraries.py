@@ -99,7 +99,7 @@ class Libraries:
         """Give gdb the names that this code had at that time. Says whether it lacked any."""
         needed = set()
         for address in addresses:
-            if not self._has_code(address, address + 1):
+            if not self.has_code(address, address + 1):
                 region, start = self._context.memory.locate(self._program.pid, time, address)
                 part = region.names.part_at(region.offset + address - start)
                 symbol = _symbol(part, region, start) if part else Symbol("", address, 1)
@@ -212,7 +212,7 @@ class Libraries:
                 return Library(file, mapping.addr + distance - segment.vaddr)
         return None
 
-    def _has_code(self, start: int, end: int) -> bool:
+    def has_code(self, start: int, end: int) -> bool:
         ranges = self._code(self.era)
         index = bisect_left(ranges, (end,))
         return bool(index) and start < ranges[index - 1][1]
@@ -239,7 +239,7 @@ class Libraries:
             end = symbol.address + symbol.size
             index = bisect_left(kept, end, key=lambda other: other.address)
             is_free = not index or kept[index - 1].address + kept[index - 1].size <= symbol.address
-            if is_free and not self._has_code(symbol.address, end):
+            if is_free and not self.has_code(symbol.address, end):
                 kept.insert(index, symbol)
         kept = [symbol for symbol in kept if symbol.name]
         vars(self).pop("link_map", None)
@@ -252,7 +252,7 @@ class Libraries:
     def _areas(self, symbols: list[Symbol]) -> Iterator[Area]:
         start = end = 0
         for symbol in symbols:
-            if end and (symbol.address - end > 1 << 20 or self._has_code(start, symbol.address)):
+            if end and (symbol.address - end > 1 << 20 or self.has_code(start, symbol.address)):
                 yield Area(".text", start, end - start)
                 end = 0
             start, end = start if end else symbol.address, symbol.address + symbol.size

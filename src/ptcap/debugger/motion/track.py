@@ -17,6 +17,8 @@ from ptcap.decode.stacks.thread_stack import ENDLESS
 if TYPE_CHECKING:
     from ptcap.decode.stacks.trails import BlockRun, Trails
 
+NEAREST_FRAMES = 256
+
 _REMEMBERED = 8  # positions
 
 
@@ -108,6 +110,12 @@ class Track:
     def is_wide(self) -> bool:
         """Whether its code is 64-bit."""
         return self._block(min(self.last, self.total - 1)).shape.word_bits == 64
+
+    def places(self, position: int) -> set[int]:
+        """An address in the code of each of the innermost frames."""
+        calls = self.calls(position)
+        outer = (calls[depth].return_address for depth in range(len(calls))[-NEAREST_FRAMES:])
+        return {self.address(position), *(address - 1 for address in outer if address)}
 
     def entry_of(self, position: int, depth: int) -> int | None:
         """The address at which the function of a frame starts."""

@@ -31,6 +31,12 @@ class Death:
     def __init__(self, session: Session, crash: Crash | None) -> None:
         self.crash = crash
         self.threads: dict[int, dict[str, int]] = {}  # the registers of those in the core
+        # Then a trace may end at the same instruction as the process did, but at an earlier time.
+        ends = {(stream.file, stream.size) for stream in session.streams}
+        self._is_cut_short = any(
+            p.kind in ("size-limit", "unfinished") or (p.is_loss and (p.stream, p.position) in ends)
+            for p in session.problems
+        )
         self._path = crash.core if crash and crash.core else None
         if self._path and is_altered(session, self._path):
             self._path = None
@@ -47,8 +53,8 @@ class Death:
         if position != track.total or not crash:
             return {}
         known = known or (crash.registers if track.tid == crash.tid else None)
-        is_whole = not any(p.kind in _CUT_SHORT for p in track.context.session.problems)
-        return known if known and known.get("rip") == track.address(position) and is_whole else {}
+        is_there = known and known.get("rip") == track.address(position)
+        return known if known and is_there and not self._is_cut_short else {}
 
     def has_memory(self, track: Track, position: int) -> bool:
         return track.tid in self.threads and bool(self.registers(track, position))
@@ -61,10 +67,6 @@ class Death:
         load = self._loads[index - 1]
         distance = address - load.vaddr
         return read_saved(self._path, load.offset + distance, min(size, load.filesz - distance))
-
-
-# After these a trace may end at the same instruction as the process did, but at an earlier time.
-_CUT_SHORT = ("size-limit", "unfinished")
 
 
 def _threads_in(notes: bytes) -> Iterator[tuple[int, dict[str, int]]]:
