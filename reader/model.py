@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 PROT_EXEC = 4
 KERNEL_PID = -1
+PSB = b"\x02\x82" * 8  # the packet at which decoding can begin
 _U64 = (1 << 64) - 1
 _NO_FILE = ("//", "[anon", "[heap", "[stack", "/dev/zero", "/anon_hugepage", "/SYSV", "/memfd:")
 

@@ -32,7 +32,6 @@ from ptcap.units import format_size
 
 _PN_XNUM = 0xFFFF
 _PERMISSIONS = {mmap.PROT_READ: PF_R, mmap.PROT_WRITE: PF_W, mmap.PROT_EXEC: PF_X}
-_CODE_SEGMENT_64 = 0x33
 _LONGEST_HOLE = 128 << 10
 _ZEROS = bytes(PAGE)
 _MORE_ROOM = "raise --max-size"
@@ -69,7 +68,7 @@ class Core:
     def add_memory(self, memory: Memory, hints: Sequence[ptrace.Registers], room: int) -> None:
         """What `hints` point to comes first. The file will have at most `room` bytes."""
         self.is_begun = True
-        if hints[0].cs != _CODE_SEGMENT_64:
+        if hints[0].cs != ptrace.CODE_SEGMENT_64:
             self._fail("it runs 32-bit code", None)
             return
         try:

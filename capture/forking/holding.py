@@ -18,8 +18,6 @@ Call = Callable[..., int]
 
 _INT3, _SYSCALL = b"\xcc", b"\x0f\x05"
 _NOT_STEPPED = (_SYSCALL, b"\xcd\x80", b"\x9c", b"\x66\x9c")  # pushf would show the trap flag
-_NO_SYSCALL = 2**64 - 1
-_CODE_SEGMENT_64 = 0x33
 _MAPS_CODE = (9, 10)  # mmap and mprotect
 _MOST_STEPS = 200_000  # a static PIE may relocate itself first
 
@@ -39,7 +37,7 @@ class Holder:
         ptrace.set_options(self.pid, options)
         self.regs = ptrace.Registers()
         self._go_on(ptrace.run_to_syscall)
-        if self.regs.cs != _CODE_SEGMENT_64:
+        if self.regs.cs != ptrace.CODE_SEGMENT_64:
             raise UsageError(f"{target.argv[0]} is a 32-bit program", remedy="build it for x86-64")
         self._argc, self._argv = self.word(self.regs.rsp), self.regs.rsp + 8
 
@@ -102,7 +100,7 @@ class Holder:
         def call(number: int, *arguments: int) -> int:
             regs.rip, regs.rax = saved.rip, number
             regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9 = (*arguments, *[0] * 6)[:6]
-            regs.orig_rax = _NO_SYSCALL
+            regs.orig_rax = ptrace.NO_SYSCALL
             self._go_on(ptrace.run_to_syscall)
             self._go_on(ptrace.run_to_syscall)
             if regs.rax > 2**64 - 4096:
@@ -118,7 +116,7 @@ class Holder:
         self.regs = saved
 
     def let_go(self) -> None:
-        self.regs.orig_rax = _NO_SYSCALL
+        self.regs.orig_rax = ptrace.NO_SYSCALL
         ptrace.set_registers(self.pid, self.regs)
         self._target.release()
 

@@ -22,6 +22,8 @@ O_TRACEFORK, O_TRACEVFORK, O_TRACECLONE = 1 << EVENT_FORK, 1 << EVENT_VFORK, 1 <
 O_TRACEEXEC, O_TRACEEXIT, O_EXITKILL = 1 << EVENT_EXEC, 1 << EVENT_EXIT, 1 << 20
 
 WALL = 0x40000000  # waitpid's __WALL: threads too
+NO_SYSCALL = 2**64 - 1  # in orig_rax
+CODE_SEGMENT_64 = 0x33  # in cs
 SYSCALL_STOP = signal.SIGTRAP | 0x80
 STOP_SIGNALS = frozenset({signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 

@@ -13,7 +13,8 @@ import mmap
 import re
 from collections.abc import Iterator
 
-PSB = b"\x02\x82" * 8
+from ptcap.reader.model import PSB
+
 MAX_PADDING = 7
 TSC_SIZE = 8
 TSC_RANGE = 1 << 56

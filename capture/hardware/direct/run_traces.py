@@ -32,16 +32,15 @@ from ptcap.capture.host.pmu import Pmu
 from ptcap.capture.options import Options
 from ptcap.capture.target import procfs
 from ptcap.reader.perfdata.event_attr import EventAttr, Flag
-from ptcap.reader.perfdata.framing import RecordType
-from ptcap.reader.perfdata.records import AUX_PARTIAL, AUX_TRUNCATED
+from ptcap.reader.perfdata.framing import HEADER, RecordType
+from ptcap.reader.perfdata.records import AUX_PARTIAL, AUX_TRUNCATED, MISC_COMM_EXEC
 
 LONGEST_TRACE = 64 * MIB  # of one run: some 400 million branches
 
 _OPTIONS = Options(preset="coverage")
 _LARGEST_RECORD = 4200  # an MMAP2 with the longest path
-_HEADER, _AUX, _TIMES = struct.Struct("<IHH"), struct.Struct("<8xQQQ"), struct.Struct("<8xQQ")
+_AUX, _TIMES = struct.Struct("<8xQQQ"), struct.Struct("<8xQQ")
 _INODE, _FILENAME = struct.Struct("<48xQ"), 72  # in an MMAP2
-_MISC_COMM_EXEC = 1 << 13
 
 
 class RunTraces:
@@ -109,7 +108,7 @@ class RunTraces:
             elif kind == RecordType.MMAP2:
                 has_strayed |= self._is_wanted(record)
             elif kind == RecordType.COMM:
-                has_strayed |= bool(misc & _MISC_COMM_EXEC)
+                has_strayed |= bool(misc & MISC_COMM_EXEC)
         result = self._trace, not (self._is_cut or has_strayed)
         self._trace, self._records, self._is_cut = bytearray(), bytearray(), False
         return result
@@ -184,6 +183,6 @@ def _confine(pid: int) -> int:
 def _split(records: bytearray) -> Iterator[tuple[int, int, bytearray]]:
     at = 0
     while at < len(records):
-        kind, misc, size = _HEADER.unpack_from(records, at)
+        kind, misc, size = HEADER.unpack_from(records, at)
         yield kind, misc, records[at : at + size]
         at += size or len(records)

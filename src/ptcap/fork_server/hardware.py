@@ -17,14 +17,13 @@ from ptcap.decode.cpu_quirks import errata_of
 from ptcap.decode.following import NO_STOP
 from ptcap.decode.model import Image
 from ptcap.errors import UnavailableError, UsageError
-from ptcap.reader.model import Cpu
+from ptcap.reader.model import PSB, Cpu
 from ptcap.reader.session.identity import identity_of_file
 
 if TYPE_CHECKING:
     from ptcap.capture.forking.messages import Held
 
 _CHUNK = 1 << 20  # of code that is read at once
-_PSB = b"\x02\x82" * 8
 _NO_CLOCK = 0, 0, 0, 0, 0
 _UNCOVERED = Names(Image("[uncovered]"))
 _NOWHERE = Region(_UNCOVERED, 0, 1, b"")
@@ -74,7 +73,7 @@ class HardwareCollector:
         """
         if flow := self._flow:
             flow.go_on_with(trace)
-        elif _PSB in trace:
+        elif PSB in trace:
             settings = native.MODE_COVERAGE, NO_STOP, self._errata, True, _NO_CLOCK, 0, ()
             flow = self._flow = native.Flow(trace, self._code, *settings)
         else:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ptcap.errors import FormatError, UsageError
 from ptcap.reader.files import BLOCK, view_of
-from ptcap.reader.model import Cpu
+from ptcap.reader.model import PSB, Cpu
 from ptcap.reader.perfdata.byte_source import (
     ByteSource,
     FileSource,
@@ -25,7 +25,6 @@ from ptcap.reader.perfdata.file import FILE_HEADER, MAGIC, PIPE_HEADER, Input, o
 from ptcap.reader.session import layout
 from ptcap.units import format_size
 
-PSB = b"\x02\x82" * 8
 MOST_BEFORE_PSB = 32 << 20
 DESCRIPTION = "trace.json"  # as lldb names that of a bundle
 
