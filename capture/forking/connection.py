@@ -38,6 +38,10 @@ class Connection:
         assert isinstance(held, Held)
         self.held = held
 
+    def put_input(self, data: bytes) -> None:
+        """For a persistent function, after its size, as AFL has it."""
+        self.input[: 4 + len(data)] = len(data).to_bytes(4, "little") + data
+
     def release(self) -> None:
         self.control.released = True
         memory.wake(self.control, "released")

@@ -42,8 +42,7 @@ class Holder:
         self._argc, self._argv = self.word(self.regs.rsp), self.regs.rsp + 8
 
     def read(self, address: int, size: int) -> bytes:
-        with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
-            return os.pread(memory.fileno(), size, address)
+        return procfs.read_memory(self.pid, address, size)
 
     def write(self, address: int, data: bytes) -> None:
         with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:

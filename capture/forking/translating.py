@@ -90,9 +90,8 @@ class Translations:
             area = next((area for area in areas if area.start <= ip < area.end), None)
             if not area:
                 return Answer.FAULTS
-            with open(f"/proc/{tid}/mem", "rb", buffering=0) as file:
-                size = max(mmap.PAGESIZE - ip % mmap.PAGESIZE, _LONGEST_INSTRUCTION)
-                code = os.pread(file.fileno(), size, ip)
+            size = max(mmap.PAGESIZE - ip % mmap.PAGESIZE, _LONGEST_INSTRUCTION)
+            code = procfs.read_memory(tid, ip, size)
         except (OSError, OverflowError):
             return Answer.UNTRANSLATABLE
         is_writable = bool(area.prot & mmap.PROT_WRITE or area.shared)

@@ -53,6 +53,12 @@ def read(pid: int, name: str) -> bytes:
         return file.readall()
 
 
+def read_memory(tid: int, address: int, size: int) -> bytes:
+    """As much of it as is mapped, whatever its protection."""
+    with io.FileIO(f"/proc/{tid}/mem") as memory:
+        return os.pread(memory.fileno(), size, address)
+
+
 def executable_areas(pid: int) -> list[Area]:
     """The process's code, in order of address."""
     return parse_executable_areas(read(pid, "maps"))

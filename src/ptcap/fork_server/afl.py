@@ -87,8 +87,7 @@ def _run_once(request: Serve) -> int:
     bitmap = _attach(request.bitmap_id, memory.BITMAP_SIZE)
     with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
         if request.persistent:
-            data = _single_input(request.command.argv)
-            runs.connection.input[: 4 + len(data)] = len(data).to_bytes(4, "little") + data
+            runs.connection.put_input(_single_input(request.command.argv))
         runs.order()
         _next_report(runs)
         status = _next_report(runs)

@@ -219,7 +219,7 @@ class ForkServer:
             if len(data) > memory.LARGEST_INPUT:
                 largest = format_size(memory.LARGEST_INPUT)
                 raise UsageError(f"a persistent function's input may have at most {largest}")
-            self._runs.connection.input[: 4 + len(data)] = len(data).to_bytes(4, "little") + data
+            self._runs.connection.put_input(data)
         elif self._is_by_file:  # by its name, since the program may have removed the last one
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             try:
