@@ -1,5 +1,8 @@
 """ptcap as users install it, run from outside the checkout."""
 
+import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,9 +12,16 @@ import venv
 import pytest
 
 import ptcap
-from tests.capture.software.helpers import behaviour
-from tests.judges import assert_same_flow, libipt, perf
+from tests.judges import afl, assert_same_flow, libipt, perf
 from tests.support import ROOT, tool
+
+PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.S)
+APP = """#include <stdio.h>
+int main(int argc, char **argv)
+{
+    return printf("%d\\n", argc > 1 ? getc(fopen(argv[1], "r")) : 0) < 0;
+}
+"""
 
 
 def sources():
@@ -32,8 +42,9 @@ def build_wheel(tmp_path):
     return next(copy.glob("dist/*.whl"))
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
-def test_an_installed_ptcap_records_a_program(route, tmp_path):
+def test_an_installed_ptcap_runs_every_command_of_the_readme(route, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     python = home / "bin" / "python"
@@ -47,14 +58,28 @@ def test_an_installed_ptcap_records_a_program(route, tmp_path):
     assert {
         name if name.startswith("ptcap/") else f"ptcap/{name}" for name in sources()
     } <= installed
-    argv = [home / "bin" / "ptcap", "run", "--backend=software", "-o", "out", "--"]
-    subprocess.run([*argv, behaviour("flow.c"), "recursion"], cwd=tmp_path, check=True)
-    subprocess.run([argv[0], "report", "out", "--html", "out.html"], cwd=tmp_path, check=True)
-    assert argv[0].read_bytes().startswith(b"\x7fELF")  # and has the name that AFL++ looks for
-    assert b"__AFL_SHM_ID\0" in argv[0].read_bytes()
-    fuzzed = [argv[0], "afl", "--backend=software", "--", behaviour("flow.c")]
-    subprocess.run(fuzzed, cwd=tmp_path, check=True)
+    follow_the_readme(home / "bin", tmp_path / "work")
+
+
+def follow_the_readme(programs, folder):
+    readme, ptcap_command = (ROOT / "README.md").read_text(), programs / "ptcap"
+    (folder / "in").mkdir(parents=True)
+    (folder / "in" / "seed").write_text("seed")
+    (folder / "app.c").write_text(APP)
+    subprocess.run([tool("gcc"), "-g", "app.c", "-o", "app"], cwd=folder, check=True)
+    for name in ("old", "new", "good", "bad"):
+        argv = ["./app", "in/seed"] if name == "bad" else ["./app"]
+        subprocess.run([ptcap_command, "run", "-o", name, "--", *argv], cwd=folder, check=True)
+    variables = {**os.environ, **afl.ANY_MACHINE, "AFL_BENCH_JUST_ONE": "1", "AFL_FAST_CAL": "1"}
+    variables["PATH"] = f"{programs}:{os.environ['PATH']}"
+    commands = re.findall(r"`((?:ptcap|afl-fuzz) [^`]+ [^`]+)`", readme)
+    commands += re.findall(r"^scripts/(ptcap [^#]+)#", readme, re.M)
+    commands += [f"python -c {shlex.quote(re.findall(PYTHON_BLOCK, readme)[0])}"]
+    assert len(commands) >= 13 and tool("gdb") and tool("afl-fuzz")
+    for command in commands:
+        place = {"cwd": folder, "env": variables, "stdin": subprocess.DEVNULL}
+        subprocess.run(command, shell=True, check=True, **place)
     assert_same_flow(
-        libipt.instructions(ptcap.load(tmp_path / "out")),
-        perf.instructions(tmp_path / "out" / "perf.data"),
+        libipt.instructions(ptcap.load(folder / "out")),
+        perf.instructions(folder / "out" / "perf.data"),
     )
