@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from functools import cache
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -81,6 +83,25 @@ def ptcap_command(*arguments, status=0, **options):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in str(done.stderr), done.stderr
     return done
+
+
+def output_of(name, *arguments, **options):
+    """What a tool prints."""
+    return subprocess.check_output([tool(name), *map(str, arguments)], text=True, **options)
+
+
+def wait_until(condition):
+    """For something that gives no notice. The test's own timeout bounds this."""
+    while not (result := condition()):
+        time.sleep(0.002)
+    return result
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def unprivileged():

@@ -14,8 +14,17 @@ import pytest
 
 import ptcap
 from ptcap.capture.target import procfs
-from tests.capture.software.helpers import behaviour, eventually, flows, running, worker
-from tests.support import NOBODY, PTCAP, build, ptcap_command, tool, unprivileged
+from tests.capture.software.helpers import behaviour, flows, running, worker
+from tests.support import (
+    NOBODY,
+    PTCAP,
+    build,
+    is_alive,
+    ptcap_command,
+    tool,
+    unprivileged,
+    wait_until,
+)
 
 RUN = [*PTCAP, "run", "--backend=software"]
 
@@ -149,7 +158,7 @@ def test_ctrl_z_stops_both_and_fg_loses_nothing():
         (target,) = [p for p in psutil.Process(process.pid).children(True) if p.name() == "worker"]
         os.killpg(process.pid, signal.SIGTSTP)
         assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
-        eventually(lambda: procfs.status(target.pid)["State"][0] in "tT")
+        wait_until(lambda: procfs.status(target.pid)["State"][0] in "tT")
         os.killpg(process.pid, signal.SIGCONT)
         assert (process.communicate(b"\n")[0], process.returncode) == (b"ready\nok\n", 0)
     assert len(flows(ptcap.load("out"))) == 3
@@ -161,15 +170,8 @@ def test_killing_ptcap_leaves_a_session_and_no_process(send):
         assert process.stdout.readline() == b"ready\n"
         family = psutil.Process(process.pid).children(recursive=True)
         send(process.pid, signal.SIGKILL)
-        eventually(lambda: not any(map(is_alive, family)))
+        wait_until(lambda: not any(map(is_alive, family)))
     assert (os.listdir(), ptcap.load("out").returncode) == (["out"], -signal.SIGKILL)
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_full_disk_keeps_what_was_written_and_the_target_runs_on():

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -15,13 +14,9 @@ from ptcap.elf import Elf, demangle
 from ptcap.elf.inlined_calls import InlinedCalls
 from ptcap.elf.source_lines import LineTable
 from ptcap.elf.units import Units
-from tests.support import PROGRAMS, build, tool
+from tests.support import PROGRAMS, build, output_of
 
 SOURCE = PROGRAMS / "names" / "inlined.cpp"
-
-
-def run(name, *arguments, **options):
-    return subprocess.check_output([tool(name), *map(str, arguments)], text=True, **options)
 
 
 def image_file(path):
@@ -47,7 +42,7 @@ def frames_of(path, addresses):
 
 def assert_agrees_with_llvm(path, addresses):
     asked = "\n".join(map(hex, addresses))
-    answers = run(
+    answers = output_of(
         "llvm-symbolizer", "--output-style=JSON", "--no-demangle", "-e", path, input=asked
     )
     ours = frames_of(path, addresses)
@@ -71,7 +66,7 @@ def test_c(flags):
 
 
 def test_c_by_clang(tmp_path):
-    run("clang-14", "-O2", "-g", "-o", tmp_path / "app", PROGRAMS / "names" / "inlined.c")
+    output_of("clang-14", "-O2", "-g", "-o", tmp_path / "app", PROGRAMS / "names" / "inlined.c")
     assert_agrees_with_llvm(tmp_path / "app", addresses_of(tmp_path / "app"))
 
 
@@ -108,7 +103,7 @@ def test_a_dropped_function_lends_its_lines_to_no_other():
 @pytest.mark.parametrize("how", ["zstd", "zlib", "zlib-gnu"])
 def test_compressed_sections(tmp_path, how):
     path = build(SOURCE, "-O2")
-    run("objcopy", f"--compress-debug-sections={how}", path, tmp_path / "app")
+    output_of("objcopy", f"--compress-debug-sections={how}", path, tmp_path / "app")
     assert frames_of(tmp_path / "app", addresses_of(path)) == frames_of(path, addresses_of(path))
 
 
@@ -118,7 +113,7 @@ def test_compressed_sections(tmp_path, how):
 def test_what_dwz_moved_to_a_supplement(tmp_path, monkeypatch, flags, options):
     path = build(SOURCE, "-O2", *flags)
     addresses, copies = addresses_of(path), [shutil.copy(path, tmp_path / n) for n in "ab"]
-    run("dwz", *options, "-m", tmp_path / "shared", *copies)
+    output_of("dwz", *options, "-m", tmp_path / "shared", *copies)
     expected = frames_of(path, addresses)
     assert frames_of(copies[0], addresses) == expected
 
@@ -137,9 +132,9 @@ def test_split_dwarf(tmp_path, compiler, version, packer):
     source, app = PROGRAMS / "names" / "inlined.c", tmp_path / "build" / "app"
     flags = ["-O2", f"-gdwarf-{version}"]
     app.parent.mkdir()
-    run(compiler, *flags, "-o", tmp_path / "whole", source)
-    run(compiler, *flags, "-gsplit-dwarf", "-c", source, cwd=app.parent)
-    run(compiler, "-o", app, "inlined.o", cwd=app.parent)
+    output_of(compiler, *flags, "-o", tmp_path / "whole", source)
+    output_of(compiler, *flags, "-gsplit-dwarf", "-c", source, cwd=app.parent)
+    output_of(compiler, "-o", app, "inlined.o", cwd=app.parent)
     addresses = addresses_of(app)
     expected = frames_of(tmp_path / "whole", addresses)
     assert frames_of(app, addresses) == expected
@@ -147,7 +142,7 @@ def test_split_dwarf(tmp_path, compiler, version, packer):
     moved = app.parent.rename(tmp_path / "moved")
     assert frames_of(moved / "app", addresses) == expected
     if packer:
-        run(packer, "-o", "app.dwp", "inlined.dwo", cwd=moved)
+        output_of(packer, "-o", "app.dwp", "inlined.dwo", cwd=moved)
     else:
         app.parent.mkdir()
         os.mkfifo(app.parent / "inlined.dwo")

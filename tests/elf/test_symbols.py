@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -17,11 +16,7 @@ from ptcap.elf.source_lines import LineTable
 from ptcap.elf.units import Units
 from tests.decode.programs import counted, marked_line, program, record
 from tests.decode.views import calls_by_name
-from tests.support import build, tool
-
-
-def binutils(name, *arguments, **options):
-    return subprocess.check_output([tool(name), *map(str, arguments)], text=True, **options)
+from tests.support import build, output_of
 
 
 def table_of(path):
@@ -32,19 +27,19 @@ def table_of(path):
 def test_functions_are_those_that_nm_lists(flags):
     path = program("counted.c", "-O2", *flags)
     elf, table = Elf.open(path), table_of(path)
-    listed = re.findall(r"^(\w+) (\w+) [tTW] (\S+)$", binutils("nm", "-S", path), re.MULTILINE)
+    listed = re.findall(r"^(\w+) (\w+) [tTW] (\S+)$", output_of("nm", "-S", path), re.MULTILINE)
     assert len(listed) > 6
     for address, size, name in listed[:200]:
         address = int(address, 16)
         assert (address, int(size, 16)) in [symbol[1:3] for symbol in table.find(name)]
         assert table.at(address).address == elf.address_of(elf.offset_of(address)) == address
-    assert elf.build_id in binutils("readelf", "-n", path)
+    assert elf.build_id in output_of("readelf", "-n", path)
 
 
 @pytest.mark.parametrize("flags", [(), ("-fcf-protection", "-Wl,-z,ibtplt"), ("-Wl,-z,now",)])
 def test_plt_stubs_are_those_that_objdump_names(flags):
     path = program("counted.c", "-O2", *flags)
-    stubs = re.findall(r"^(\w+) <(\w+@plt)>:", binutils("objdump", "-d", path), re.MULTILINE)
+    stubs = re.findall(r"^(\w+) <(\w+@plt)>:", output_of("objdump", "-d", path), re.MULTILINE)
     table = table_of(path)
     assert len(stubs) >= 5
     assert [table.at(int(address, 16)).name for address, _ in stubs] == [name for _, name in stubs]
@@ -52,8 +47,8 @@ def test_plt_stubs_are_those_that_objdump_names(flags):
 
 def test_a_32_bit_file(tmp_path):
     source = ".globl f; .type f, @function; nop; f: call g@PLT; ret; .size f, . - f\n"
-    binutils("as", "--32", "-o", tmp_path / "f.o", input=source)
-    binutils("ld", "-melf_i386", "-shared", "-s", "-o", tmp_path / "f.so", tmp_path / "f.o")
+    output_of("as", "--32", "-o", tmp_path / "f.o", input=source)
+    output_of("ld", "-melf_i386", "-shared", "-s", "-o", tmp_path / "f.so", tmp_path / "f.o")
     table = table_of(tmp_path / "f.so")
     assert [symbol.size for symbol in table.find("f")] == [6]
     assert "g@plt" in [symbol.name for symbol in table.symbols]
@@ -61,7 +56,7 @@ def test_a_32_bit_file(tmp_path):
 
 def test_a_stripped_program_keeps_its_functions_apart(tmp_path):
     whole = program("counted.c", "-O2")
-    binutils("strip", "-o", tmp_path / "bare", whole)
+    output_of("strip", "-o", tmp_path / "bare", whole)
     calls = calls_by_name(decode.profile(record(tmp_path / "bare")))
     (leaf,) = table_of(whole).find("leaf")
     assert calls[f"bare+{leaf.address:#x}"] == calls_by_name(decode.profile(counted()))["leaf"]
@@ -71,8 +66,8 @@ def test_a_stripped_program_keeps_its_functions_apart(tmp_path):
 @pytest.mark.parametrize("flags", [(), ("-Wl,--build-id=none",)])
 def test_separate_debug_files(tmp_path, monkeypatch, place, flags):
     whole, bare, debug = program("parser.c", *flags), tmp_path / "bare", tmp_path / "bare.debug"
-    binutils("objcopy", "--only-keep-debug", "--compress-debug-sections", whole, debug)
-    binutils("objcopy", "--strip-all", f"--add-gnu-debuglink={debug}", whole, bare)
+    output_of("objcopy", "--only-keep-debug", "--compress-debug-sections", whole, debug)
+    output_of("objcopy", "--strip-all", f"--add-gnu-debuglink={debug}", whole, bare)
     if place == "build-id":
         build_id = Elf.open(whole).build_id
         home = (
@@ -83,8 +78,8 @@ def test_separate_debug_files(tmp_path, monkeypatch, place, flags):
         os.renames(debug, home)
         monkeypatch.setenv("PTCAP_DEBUG_PATH", f"/nonexistent:{tmp_path}/store")
     elif place == "embedded":
-        binutils("xz", debug)
-        binutils("objcopy", f"--add-section=.gnu_debugdata={debug}.xz", bare)
+        output_of("xz", debug)
+        output_of("objcopy", f"--add-section=.gnu_debugdata={debug}.xz", bare)
     elif place == "another build":
         shutil.copy(program("parser.c", "-O2", *flags), debug)
     file, (main,) = ImageFile(decode.Image(str(bare)), bare), table_of(whole).find("main")
@@ -143,8 +138,8 @@ def test_demangling(mangled, plain):
 def test_names_that_c_could_have_are_read_only_in_their_language(tmp_path, mark, mangled, plain):
     for names, found in (([mangled, mark], 1), ([mangled], 0)):
         source = "".join(f".type {name}, @function; {name}: ret\n" for name in names)
-        binutils("as", "-o", tmp_path / "f.o", input=source)
-        binutils("ld", "-shared", "-o", tmp_path / "f.so", tmp_path / "f.o")
+        output_of("as", "-o", tmp_path / "f.o", input=source)
+        output_of("ld", "-shared", "-o", tmp_path / "f.so", tmp_path / "f.o")
         assert len(table_of(tmp_path / "f.so").find(plain)) == found
 
 
@@ -159,8 +154,8 @@ def test_names_that_c_could_have_are_read_only_in_their_language(tmp_path, mark,
 def test_stripped_go_has_the_functions_that_its_symbols_had(tmp_path, mode, linker):
     (tmp_path / "main.go").write_text("package main\nfunc main() { println(1) }\n")
     flags = [f"-buildmode={mode}", f"-ldflags=-linkmode={linker}"]
-    binutils("go", "build", *flags, "-o", "whole", "main.go", cwd=tmp_path)
-    binutils("strip", "-o", "bare", "whole", cwd=tmp_path)
+    output_of("go", "build", *flags, "-o", "whole", "main.go", cwd=tmp_path)
+    output_of("strip", "-o", "bare", "whole", cwd=tmp_path)
     bare = table_of(tmp_path / "bare")
     named = [
         s
@@ -203,10 +198,10 @@ def test_kernel_and_perf_map_listings():
 def test_lines_are_those_of_addr2line(tmp_path, flags):
     path = program("counted.c", *(flag for flag in flags if flag.startswith("-")))
     if "without an index" in flags:
-        binutils("objcopy", "--remove-section=.debug_aranges", path, path := tmp_path / "copy")
+        output_of("objcopy", "--remove-section=.debug_aranges", path, path := tmp_path / "copy")
     file = ImageFile(decode.Image(str(path)), path)
     addresses = [at for row in file.lines() for at in range(row.address, row.end)]
-    theirs = binutils("addr2line", "-e", path, input="\n".join(map(hex, addresses))).splitlines()
+    theirs = output_of("addr2line", "-e", path, input="\n".join(map(hex, addresses))).splitlines()
     assert len(addresses) > 300
     assert [str(file.line_at(at)) for at in addresses] == [line.split(" (")[0] for line in theirs]
     assert file.line_at(1) is None

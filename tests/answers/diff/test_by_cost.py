@@ -3,19 +3,14 @@
 import json
 import os
 import shutil
-from functools import cache
 
 import pytest
 
 import ptcap
 from ptcap import decode
+from tests.answers.page.reading import words
 from tests.decode.programs import record
 from tests.support import build, ptcap_command
-
-
-@cache
-def words(*flags):
-    return record(build("answers/words.cpp", "-O3", *flags), repeatable=True)
 
 
 def diff(*arguments, status=0):

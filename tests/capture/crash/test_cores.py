@@ -11,9 +11,9 @@ import ptcap
 from ptcap.capture.crash import core_file
 from ptcap.elf.headers import SEGMENT
 from ptcap.reader.session.verify import find_damage
-from tests.capture.hardware.rig import CPU, both_backends, kinds, wait_until
+from tests.capture.hardware.rig import CPU, both_backends, kinds
 from tests.capture.software.helpers import behaviour, record
-from tests.support import ptcap_command, tool
+from tests.support import ptcap_command, tool, wait_until
 
 EXPECTED = {
     "$_siginfo._sifields._sigfault.si_addr": "(void *) 0x1238",

@@ -10,8 +10,8 @@ import pytest
 import ptcap
 from ptcap.answers.crash import crash_site
 from ptcap.reader.session import layout
-from tests.capture.software.helpers import behaviour, eventually, running
-from tests.support import PTCAP, ptcap_command
+from tests.capture.software.helpers import behaviour, running
+from tests.support import PTCAP, ptcap_command, wait_until
 
 UNMAPPED = "the address is not mapped"
 
@@ -200,7 +200,7 @@ def test_a_region_with_faulthandler(tmp_path):
     """
     done = subprocess.run([sys.executable, "-c", code], stderr=subprocess.PIPE, check=False)
     assert (done.returncode, b"Segmentation fault" in done.stderr) == (-signal.SIGSEGV, True)
-    eventually((tmp_path / "s").exists)
+    wait_until((tmp_path / "s").exists)
     crash = ptcap.load(tmp_path / "s").crash
     assert (crash.signal, crash.address, crash.is_handled) == ("SIGSEGV", 0x1238, True)
 

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import psutil
@@ -57,13 +56,6 @@ def process(command):
             child.stdin.write(b"\n")
         child.stdout.read()
     assert child.returncode == 7
-
-
-def wait_until(condition):
-    """The test's own timeout bounds this."""
-    while not (result := condition()):
-        time.sleep(0.002)
-    return result
 
 
 def kinds(session):

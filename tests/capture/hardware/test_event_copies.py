@@ -12,8 +12,8 @@ from ptcap.capture.hardware.rings import Rings
 from ptcap.capture.hardware.watch.event_copies import SwapGuard
 from ptcap.reader.perfdata.attrs import Field
 from ptcap.reader.perfdata.event_attr import EventAttr, Flag
-from tests.capture.hardware.rig import CPU, both_backends, kinds, packets, steps, wait_until
-from tests.support import build
+from tests.capture.hardware.rig import CPU, both_backends, kinds, packets, steps
+from tests.support import build, wait_until
 
 RARE_TIMES = {"psb_cyc": 0, "mtc": 0, "mtc_periods": 0, "cycle_thresholds": 0, "psb_periods": 0}
 

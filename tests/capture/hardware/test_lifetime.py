@@ -16,9 +16,8 @@ from tests.capture.hardware.rig import (
     packets,
     steps,
     streams,
-    wait_until,
 )
-from tests.support import missing, tool, unprivileged
+from tests.support import missing, tool, unprivileged, wait_until
 
 TRACE, LATER = packets(60_001), packets(3001, 1)
 only_perf = pytest.mark.parametrize("backend", ["perf"])

@@ -17,9 +17,8 @@ from tests.capture.hardware.rig import (
     segments,
     steps,
     streams,
-    wait_until,
 )
-from tests.support import missing, tool, unprivileged
+from tests.support import missing, tool, unprivileged, wait_until
 
 pytestmark = both_backends
 

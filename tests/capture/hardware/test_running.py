@@ -22,9 +22,8 @@ from tests.capture.hardware.rig import (
     segments,
     steps,
     streams,
-    wait_until,
 )
-from tests.support import build, missing, unprivileged
+from tests.support import build, missing, unprivileged, wait_until
 
 TRACE = packets(60_001)
 

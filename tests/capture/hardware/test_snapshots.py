@@ -21,9 +21,8 @@ from tests.capture.hardware.rig import (
     packets,
     segments,
     steps,
-    wait_until,
 )
-from tests.support import ROOT, build, unprivileged
+from tests.support import ROOT, build, unprivileged, wait_until
 
 BEFORE, AFTER = packets(100_003, 1), packets(5001, 2)
 

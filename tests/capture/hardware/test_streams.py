@@ -21,10 +21,9 @@ from tests.capture.hardware.rig import (
     steps,
     streams,
     two_cpus,
-    wait_until,
 )
 from tests.capture.host.mocks import PTRACE, denying
-from tests.support import build, ptcap_command, tool, unprivileged
+from tests.support import build, ptcap_command, tool, unprivileged, wait_until
 
 TRACE = packets(150_001)
 

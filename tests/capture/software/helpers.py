@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-import time
 
 import ptcap
 from ptcap.capture.caller import client
@@ -98,9 +97,3 @@ def running(argv, **options):
             yield process
         finally:
             process.kill()
-
-
-def eventually(condition):
-    """Wait for something that gives no notice. The test's timeout bounds the wait."""
-    while not condition():
-        time.sleep(0.01)

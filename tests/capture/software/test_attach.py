@@ -11,9 +11,9 @@ import pytest
 
 import ptcap
 from ptcap.capture.target import procfs
-from tests.capture.software.helpers import address_of, behaviour, eventually, flows, running, worker
+from tests.capture.software.helpers import address_of, behaviour, flows, running, worker
 from tests.judges import perf
-from tests.support import PTCAP, ptcap_command, unprivileged
+from tests.support import PTCAP, ptcap_command, unprivileged, wait_until
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_until_ptcap_gets_a_signal(server, tmp_path, number):
         ask(server, b"rare\n")
         attach.send_signal(number)
         assert attach.wait() == (-number if number == signal.SIGKILL else 0)
-    eventually((tmp_path / "ptcap-worker-1").exists)
+    wait_until((tmp_path / "ptcap-worker-1").exists)
     ran = flows(ptcap.load(tmp_path / "ptcap-worker-1"))
     assert ran[0].count(address_of(worker(), "rare_event")) == 1
     assert_unharmed(server)
@@ -105,7 +105,7 @@ def test_a_stopped_process_stays_stopped(server):
     os.waitpid(server.pid, os.WUNTRACED)
     with pytest.raises(ptcap.NoTraceError, match="did not run"):
         ptcap.attach(server.pid, backend="software", on_start=ptcap.LiveRecording.stop)
-    eventually(lambda: procfs.status(server.pid)["State"].startswith("T"))
+    wait_until(lambda: procfs.status(server.pid)["State"].startswith("T"))
     server.send_signal(signal.SIGCONT)
     assert_unharmed(server)
 

@@ -12,7 +12,6 @@ from tests.capture.software.helpers import (
     address_of,
     behaviour,
     calls_by_perf,
-    eventually,
     extent_of,
     flows,
     record,
@@ -21,7 +20,7 @@ from tests.capture.software.helpers import (
     worker,
 )
 from tests.judges import perf, single_step
-from tests.support import PTCAP, ptcap_command
+from tests.support import PTCAP, ptcap_command, wait_until
 
 AFFINITY = ["grep", "Cpus_allowed_list", "/proc/self/status"]
 CPUS = sorted(os.sched_getaffinity(0))
@@ -139,7 +138,7 @@ def test_snapshots_on_sigusr2_and_ctrl_c(tmp_path):
         assert run.stdout.readline() == b"ready\n"
         run.send_signal(signal.SIGUSR2)
         (staged,) = tmp_path.iterdir()
-        eventually(lambda: b"\x02\x82" * 8 in (staged / "perf.data").read_bytes())
+        wait_until(lambda: b"\x02\x82" * 8 in (staged / "perf.data").read_bytes())
         run.stdin.write(b"rare\n")
         assert run.stdout.readline() == b"ready\n"
         os.killpg(run.pid, signal.SIGINT)

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import ptcap
-from tests.capture.hardware.rig import CPU, CPUS, kinds, two_cpus, wait_until
-from tests.support import build
+from tests.capture.hardware.rig import CPU, CPUS, kinds, two_cpus
+from tests.support import build, wait_until
 
 every_backend = pytest.mark.parametrize("backend", ["software", "perf", "direct"])
 

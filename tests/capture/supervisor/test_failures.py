@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import ptcap
-from tests.capture.hardware.rig import CPU, kinds, process, steps, wait_until
-from tests.support import PROGRAMS, PTCAP, ptcap_command
+from tests.capture.hardware.rig import CPU, kinds, process, steps
+from tests.support import PROGRAMS, PTCAP, is_alive, ptcap_command, wait_until
 
 every_backend = pytest.mark.parametrize("backend", ["software", "perf", "direct"])
 WORK = "i=0; while [ $((i+=1)) -lt 9000 ]; do :; done; /bin/true; exit 7"
@@ -146,13 +146,6 @@ def test_a_folder_that_nobody_named_is_rescued_by_the_next_recording(tmp_path):
     assert (session.backend, session.target.argv[0]) == ("software", "sh")
     assert kinds(session) == {"unfinished"}
     assert ptcap.decode.profile(session).instructions > 100_000
-
-
-def is_alive(member):
-    try:
-        return member.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_only_old_leftovers_are_deleted(tmp_path, monkeypatch):

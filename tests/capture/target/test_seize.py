@@ -8,9 +8,9 @@ import pytest
 
 import ptcap
 from ptcap.capture.target import procfs
-from tests.capture.hardware.rig import CPU, kinds, process, wait_until
+from tests.capture.hardware.rig import CPU, kinds, process
 from tests.capture.software.helpers import running, worker
-from tests.support import build, ptcap_command
+from tests.support import build, ptcap_command, wait_until
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import ptcap
 from ptcap import decode
 from ptcap.reader import Session
 from ptcap.reader.session.values import thread_values, watched_in
-from tests.capture.hardware.rig import CPU, both_backends, kinds, process, steps, wait_until
+from tests.capture.hardware.rig import CPU, both_backends, kinds, process, steps
 from tests.capture.software.helpers import record
 from tests.capture.values.helpers import in_any_order, printed, program, recorded
-from tests.support import build, missing
+from tests.support import build, missing, wait_until
 
 
 def sampled(session):

@@ -4,7 +4,8 @@ import pytest
 
 import ptcap
 from ptcap.capture.target import procfs
-from tests.capture.software.helpers import behaviour, eventually, record, record_as_native, running
+from tests.capture.software.helpers import behaviour, record, record_as_native, running
+from tests.support import wait_until
 
 CASES = [
     *("timeouts", "socket_timeouts", "writes", "reads", "among_threads"),
@@ -33,7 +34,7 @@ def test_nor_when_single_stepping(case):
 
 def test_a_timeout_that_starts_afresh_is_a_problem_but_no_loss():
     with running([behaviour("waits.c"), "long_wait"]) as process:
-        eventually(lambda: procfs.read(process.pid, "syscall").startswith(EPOLL_WAIT))
+        wait_until(lambda: procfs.read(process.pid, "syscall").startswith(EPOLL_WAIT))
         session = ptcap.attach(process.pid, backend="software", duration="10ms")
         assert process.poll() is None
     assert [problem.kind for problem in session.problems] == ["disturbed"] * 2
