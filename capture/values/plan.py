@@ -132,12 +132,20 @@ def _signature(name: str, place: Place, image: Image, symbol: str) -> Signature:
         return standard
     if found := _from_dwarf(place, image, symbol):
         return found
+    if standard and _is_standard(place, image):
+        return standard
     if _CLONE.search(symbol):
         raise _unknown_clone(symbol)
     raise UsageError(
         f"{file} has no DWARF that tells how {name} takes its arguments",
         remedy=f"build it with -g, or give the types, like '{name}(str, int) -> long'",
     )
+
+
+def _is_standard(place: Place, image: Image) -> bool:
+    """A static C library, or a sanitizer, also gives the function a name that is reserved."""
+    address = image.elf.address_of(place.offset)
+    return any(one.address == address and one.name[:2] == "__" for one in image.elf.functions())
 
 
 def _unknown_clone(symbol: str) -> UsageError:

@@ -85,6 +85,21 @@ def test_refusals(flags, values, problem):
         record([behaviour("values.c", *flags), "types"], values=values)
 
 
+def test_a_static_c_library_has_the_standard_types_and_a_namesake_has_not(tmp_path):
+    source, program = tmp_path / "own.c", tmp_path / "own"
+    source.write_text(
+        "#include <stdlib.h>\n"
+        "double usleep(double x) { return x; }\n"
+        "int main(void) { free(malloc(4321)); return usleep(0); }\n"
+    )
+    subprocess.run([tool("gcc"), "-fno-builtin", "-static", "-o", program, source], check=True)
+    session = record([program], values=["malloc", "free"])
+    (block,) = decode.calls_with_value(session, 4321)
+    assert len(decode.calls_with_value(session, block.result)) == 2
+    with pytest.raises(UsageError, match="no DWARF"):
+        record([program], values="usleep")
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "g++"])
 def test_a_clone_has_the_arguments_that_dwarf_locates(tmp_path, compiler):
     source, program = tmp_path / "clone.c", tmp_path / "clone"
