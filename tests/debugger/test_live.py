@@ -6,6 +6,8 @@ import re
 import subprocess
 from functools import cache
 
+import pytest
+
 import ptcap
 from ptcap import decode
 from tests.debugger.driving import drive, gdb
@@ -112,6 +114,7 @@ def test_backtraces_equal_those_of_a_live_gdb(tmp_path):
     assert re.search(r"compare \(.*\n(.*\n)*.*qsort", everything)
 
 
+@pytest.mark.soak
 def test_steps_end_where_those_of_a_live_gdb_do(tmp_path):
     program = build("debugger/optimised.c", "-O2")
     ours, live = on_both(recorded(program), program, WALK, tmp_path)
