@@ -56,13 +56,14 @@ def _measure(bench, name, argv, steps, **options):
     prompt, report, start = bench.times(
         gdb, [PTCAP, "report", "-j1", session.path], [*own_start, "/bin/true"], runs=runs
     )
-    beside = f"`report -j1`: {format_time(report)}; gdb's start: {format_time(start)}"
+    beside = f"`report -j1`: {format_time(report)}"
 
-    def row(what, seconds):
-        ratio = (seconds - start) / report
-        bench.row(what, format_time(seconds), beside, f"{ratio:.2f}", verdict(ratio, 3))
+    def row(what, seconds, allowed=0):
+        ratio = (seconds - allowed) / report
+        less = f", after gdb's own {format_time(allowed)}" if allowed else ""
+        bench.row(what, format_time(seconds), beside + less, f"{ratio:.2f}", verdict(ratio, 3))
 
-    row(f"the first prompt, {name} ({total / 1e6:,.0f} million instructions)", prompt)
+    row(f"the first prompt, {name} ({total / 1e6:,.0f} million instructions)", prompt, start)
     script, result = bench.scratch / "measure.py", bench.scratch / "found"
     given = {
         "ADDRESSES": [_never_run(session)],
