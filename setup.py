@@ -17,12 +17,15 @@ PACKAGES = {
     for marker in sorted(Path(root).rglob("__init__.py"))
 }
 
+# Some serve several packages.
+HEADERS = sorted(str(path) for root in ROOTS.values() for path in Path(root).rglob("*.[hs]"))
+
 # The C and assembly files in a package's native/ folder become its _native module.
 EXTENSIONS = [
     Extension(
         f"{name}._native",
         sources=sorted(map(str, folder.glob("native/**/*.[cS]"))),
-        depends=sorted(map(str, folder.glob("native/**/*.[hs]"))),
+        depends=HEADERS,
         # Vector loads of fields that were just stored one by one stall the hot loops.
         extra_compile_args=[
             "-O2",
@@ -41,7 +44,7 @@ EXTENSIONS = [
 AGENT = Extension(
     "ptcap.capture.forking._agent",
     sources=sorted(map(str, Path("capture/forking/agent").glob("*.[cS]"))),
-    depends=sorted(map(str, Path("capture").glob("**/*.h"))),
+    depends=HEADERS,
     extra_compile_args=[
         *("-Os", "-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden", "-ffreestanding"),
         *("-fno-stack-protector", "-mgeneral-regs-only", "-fPIC", "-shared", "-nostdlib"),
