@@ -97,14 +97,10 @@ class Holder:
         self.regs = regs = ptrace.Registers.from_buffer_copy(saved)
 
         def call(number: int, *arguments: int) -> int:
-            regs.rip, regs.rax = saved.rip, number
-            regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9 = (*arguments, *[0] * 6)[:6]
-            regs.orig_rax = ptrace.NO_SYSCALL
+            ptrace.prepare_call(regs, saved.rip, number, arguments)
             self._go_on(ptrace.run_to_syscall)
             self._go_on(ptrace.run_to_syscall)
-            if regs.rax > 2**64 - 4096:
-                raise OSError(2**64 - regs.rax, os.strerror(2**64 - regs.rax))
-            return int(regs.rax)
+            return ptrace.result_of_call(regs)
 
         code, mask = self.read(saved.rip, len(_SYSCALL)), ptrace.get_sigmask(self.pid)
         self.write(saved.rip, _SYSCALL)

@@ -14,12 +14,12 @@ from ptcap.capture.software.code.address_space import Watchlist
 from ptcap.capture.software.notices import Notices
 from ptcap.capture.software.output._native import PSB_PERIOD
 from ptcap.capture.software.output.files import Output
-from ptcap.capture.software.thread import CODE_SEGMENT_64
 from ptcap.capture.software.tracing.loop import PtraceLoop
 from ptcap.capture.software.tracing.syscalls import gains_privilege
 from ptcap.capture.software.translator.disk_cache import DiskCache
 from ptcap.capture.software.translator.library import Library
 from ptcap.capture.target import ptrace
+from ptcap.capture.target.ptrace import CODE_SEGMENT_64
 from ptcap.errors import NoTraceError, UnavailableError, UsageError
 from ptcap.reader.problems import Problem
 from ptcap.units import format_size

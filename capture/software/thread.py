@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from ptcap.capture.software.translator.code_cache import CodeCache
     from ptcap.capture.software.translator.log_areas import LogArea
 
-NO_SYSCALL, CODE_SEGMENT_64 = ptrace.NO_SYSCALL, ptrace.CODE_SEGMENT_64
 TRAP_FLAG, ALIGNMENT_CHECK_FLAG = 0x100, 0x40000
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import os
 import signal
 from collections.abc import Iterator
 
@@ -21,6 +22,7 @@ O_TRACESYSGOOD = 1
 O_TRACEFORK, O_TRACEVFORK, O_TRACECLONE = 1 << EVENT_FORK, 1 << EVENT_VFORK, 1 << EVENT_CLONE
 O_TRACEEXEC, O_TRACEEXIT, O_EXITKILL = 1 << EVENT_EXEC, 1 << EVENT_EXIT, 1 << 20
 
+_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 WALL = 0x40000000  # waitpid's __WALL: threads too
 NO_SYSCALL = 2**64 - 1  # in orig_rax
 CODE_SEGMENT_64 = 0x33  # in cs
@@ -41,6 +43,21 @@ class Registers(ctypes.Structure):
             *("gs_base", "ds", "es", "fs", "gs"),
         )
     )
+
+
+def prepare_call(registers: Registers, at: int, number: int, arguments: tuple[int, ...]) -> None:
+    """For a system call by the instruction `at` that address."""
+    registers.rip, registers.rax, registers.orig_rax = at, number, NO_SYSCALL
+    for name, value in zip(_ARGUMENTS, (*arguments, 0, 0, 0, 0, 0, 0), strict=False):
+        setattr(registers, name, value)
+
+
+def result_of_call(registers: Registers) -> int:
+    """Raises OSError as usual."""
+    result: int = registers.rax
+    if result > 2**64 - 4096:
+        raise OSError(2**64 - result, os.strerror(2**64 - result))
+    return result
 
 
 class Siginfo(ctypes.Structure):

@@ -1,6 +1,5 @@
 """Chromium, driven over its DevTools pipe."""
 
-import base64
 import contextlib
 import itertools
 import json
@@ -133,9 +132,6 @@ class Page:
 
     def type(self, text):
         self.call("Input.insertText", text=text)
-
-    def screenshot(self):
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 MODULES = ["ptcap", "ptcap.decode", "ptcap.decode.symbols", "ptcap.export", "ptcap.reader"]
 # The manual lets these change, but they list their names in `__all__`.
 NAMES_ONLY = ["ptcap.capture.host", "ptcap.reader.build"]
-OWN_USE = {"ptcap.decode.ImageFile.elf", "ptcap.decode.ImageFile.symbols"}
+OWN_USE = {f"ptcap.decode.ImageFile.{name}" for name in ("elf", "symbols", "function_die")}
 PROTOCOLS = ["__bool__", "__call__", "__enter__", "__exit__", "__iter__", "__len__"]
 NEEDS = " needs "  # the one kind of fact that may go, and may not come
 CRASH = "int *p; __attribute__((noinline)) void f(void) { *p = 0; } int main(void) { f(); }"

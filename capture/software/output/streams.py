@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ptcap.capture.software.output import _native
 from ptcap.capture.software.output.log import Entries
 from ptcap.capture.software.output.side_files import Beside, SideFiles
+from ptcap.reader.model import PSB
 
-_PSB = b"\x02\x82" * 8
 _ENDED_RINGS = 256  # threads that have exited, and whose last moments are still kept
 _BUFFER = 1 << 20
 _VALUES_FOR_A_BYTE = 8  # of a ring, beyond which its oldest packets go with their values
@@ -123,7 +123,7 @@ class Streams:
             lots = stream.ring.lots if stream.ring else ()
             newest = b"".join(packets for packets, *_ in lots)[-self._last :]
             stream.ring = stream.encoder = None
-            if (start := newest.find(_PSB)) >= 0:
+            if (start := newest.find(PSB)) >= 0:
                 offset = stream.size - (len(newest) - start)
                 packets = newest[start:] + bytes(-(len(newest) - start) % 8)  # as perf pads them
                 self._write(Chunk(stream.pid, tid, stream.idx, offset, packets))

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from functools import partial
 
-from ptcap.capture.software.thread import CODE_SEGMENT_64, InSyscall, Thread
+from ptcap.capture.software.thread import InSyscall, Thread
 from ptcap.capture.software.tracing.inject import take_back_entry
 from ptcap.capture.software.tracing.interruptions import Repairs
 from ptcap.capture.software.tracing.stop_all import Hold
@@ -14,6 +14,7 @@ from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.tasks import Tasks
 from ptcap.capture.software.translator.engine import Translator
 from ptcap.capture.target import ptrace
+from ptcap.capture.target.ptrace import CODE_SEGMENT_64
 
 
 class Departures:

@@ -6,19 +6,14 @@ import time
 from collections.abc import Callable, Mapping
 
 from ptcap.capture.software.notices import Notices
-from ptcap.capture.software.thread import (
-    ALIGNMENT_CHECK_FLAG,
-    CODE_SEGMENT_64,
-    NO_SYSCALL,
-    TRAP_FLAG,
-    Thread,
-)
+from ptcap.capture.software.thread import ALIGNMENT_CHECK_FLAG, TRAP_FLAG, Thread
 from ptcap.capture.software.tracing import interruptions, stepper
 from ptcap.capture.software.tracing.departures import Departures
 from ptcap.capture.software.tracing.stop_all import Hold
 from ptcap.capture.software.tracing.syscalls import ON_HARDWARE, Obstacle
 from ptcap.capture.software.translator.engine import Translator, is_gated
 from ptcap.capture.target import ptrace
+from ptcap.capture.target.ptrace import CODE_SEGMENT_64, NO_SYSCALL
 
 _STEPPING_FLAGS = TRAP_FLAG | ALIGNMENT_CHECK_FLAG  # they would act on the translator's code too
 

@@ -6,9 +6,10 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from ptcap.capture.software.thread import NO_SYSCALL, Thread
+from ptcap.capture.software.thread import Thread
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.target import ptrace
+from ptcap.capture.target.ptrace import NO_SYSCALL
 
 Call = Callable[..., int]
 
@@ -26,17 +27,11 @@ def injection(thread: Thread, stops: StopQueue) -> Iterator[Call]:
     regs = ptrace.Registers.from_buffer_copy(thread.regs)
 
     def call(number: int, *arguments: int) -> int:
-        regs.rip, regs.rax, regs.orig_rax = instruction, number, NO_SYSCALL
-        regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9 = (*arguments, 0, 0, 0, 0, 0, 0)[
-            :6
-        ]
+        ptrace.prepare_call(regs, instruction, number, arguments)
         ptrace.set_registers(thread.tid, regs)
         _run_to_syscall(thread.tid, stops)
         _run_to_syscall(thread.tid, stops)
-        result: int = ptrace.get_registers(thread.tid, regs).rax
-        if result > 2**64 - 4096:
-            raise OSError(2**64 - result, os.strerror(2**64 - result))
-        return result
+        return ptrace.result_of_call(ptrace.get_registers(thread.tid, regs))
 
     mask = ptrace.get_sigmask(thread.tid)
     ptrace.set_sigmask(thread.tid, 2**64 - 1)

@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ptcap.capture.software.thread import NO_SYSCALL, Thread
+from ptcap.capture.software.thread import Thread
 from ptcap.capture.software.tracing import blocking_calls
 from ptcap.capture.software.tracing.seccomp import Allowance
-from ptcap.capture.target.ptrace import Registers
+from ptcap.capture.target.ptrace import NO_SYSCALL, Registers
 
 EINTR = 2**64 - 4
 _ERESTARTSYS, _ERESTARTNOHAND = 2**64 - 512, 2**64 - 514

@@ -10,9 +10,10 @@ from __future__ import annotations
 import signal
 import time
 
-from ptcap.capture.software.thread import NO_SYSCALL, Thread
+from ptcap.capture.software.thread import Thread
 from ptcap.capture.software.tracing.syscalls import GRACE
 from ptcap.capture.target import ptrace
+from ptcap.capture.target.ptrace import NO_SYSCALL
 
 _SI_TIMER, _SI_KERNEL = -2, 0x80
 _INTERVAL_TIMERS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)

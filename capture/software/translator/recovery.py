@@ -5,10 +5,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ptcap.capture.software.output.log import without_last_branch
-from ptcap.capture.software.thread import NO_SYSCALL, InCache, Thread
+from ptcap.capture.software.thread import InCache, Thread
 from ptcap.capture.software.translator import _native as layout
 from ptcap.capture.software.translator.code_cache import CodeCache
 from ptcap.capture.target import ptrace
+from ptcap.capture.target.ptrace import NO_SYSCALL
 
 TRAP_SIGNAL = layout.TRAP_SIGNAL
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ptcap.elf.file import SHF_ALLOC, SHF_EXECINSTR, SHF_WRITE
+from ptcap.elf.file import PF_W, SHF_ALLOC, SHF_EXECINSTR, SHF_WRITE
 
 if TYPE_CHECKING:
     from ptcap.debugger.images.libraries import Libraries, Library
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 NEAR = 1024  # bytes from where a frame stands
 
-_PF_W = 2
 _HOLE = bytes(64)  # in generated code that could not all be saved
 
 
@@ -40,7 +39,7 @@ def read_constants(libraries: Libraries, address: int, size: int) -> bytes:
     for file, bias in libraries.shown:
         for segment in file.elf.segments:
             distance = address - bias - segment.vaddr
-            if 0 <= distance < segment.filesz and not segment.flags & _PF_W:
+            if 0 <= distance < segment.filesz and not segment.flags & PF_W:
                 at = segment.offset + distance
                 return file.elf.data[at : at + min(size, segment.filesz - distance)]
     return b""
