@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import tempfile
@@ -31,6 +32,15 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--soak"):
         items[:] = [item for item in items if not item.get_closest_marker("soak")]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def shared_supervisors(request):
+    """The soak run starts a supervisor for each recording."""
+    from tests import supervisors
+
+    with contextlib.nullcontext() if request.config.getoption("--soak") else supervisors.shared():
+        yield
 
 
 @pytest.fixture

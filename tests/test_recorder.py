@@ -11,11 +11,15 @@ import psutil
 import pytest
 
 import ptcap
-from tests.capture.software.helpers import behaviour, flows, record, worker
+from tests.capture.software.helpers import DEFAULTS, behaviour, flows, worker
 from tests.judges import single_step
 from tests.support import ptcap_command
 
 PIPE = subprocess.PIPE
+
+
+def record(argv, **options):
+    return ptcap.run(argv, **DEFAULTS | options)
 
 
 def test_the_library_gives_what_the_command_does(tmp_path):

@@ -3,7 +3,7 @@
 import subprocess
 from functools import cache
 
-import ptcap
+from tests import supervisors
 from tests.support import PROGRAMS, build
 
 
@@ -13,7 +13,7 @@ def program(source, *flags):
 
 def record(*argv, **options):
     options = {"backend": "software", "stdout": subprocess.PIPE, "timeout": 200, **options}
-    return ptcap.run(argv, **options)
+    return supervisors.run(argv, **options)
 
 
 @cache

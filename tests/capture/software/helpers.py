@@ -4,8 +4,8 @@ import contextlib
 import os
 import subprocess
 
-import ptcap
 from ptcap.capture.caller import client
+from tests import supervisors
 from tests.judges import libipt, perf
 from tests.support import ROOT, build, tool
 
@@ -17,7 +17,7 @@ def behaviour(source, *flags):
 
 
 def record(argv, **options):
-    return ptcap.run(argv, **DEFAULTS | options)
+    return supervisors.run(argv, **DEFAULTS | options)
 
 
 def record_as_native(argv, *, problems=(), **options):

@@ -13,6 +13,7 @@ import pytest
 
 import ptcap
 from ptcap.reader.perfdata import writer
+from tests import supervisors
 from tests.decode.per_cpu import original, replay
 from tests.decode.pt_model import Tracer
 from tests.decode.sessions import BRANCH, PID, TSC, Recording
@@ -44,7 +45,7 @@ def record(source, flags, *arguments, name=None, **options):
     home, built = _home(), build(source, *flags.split())
     program = shutil.copy(built, home / (name or built.name))
     settings = {"output": home / "made", "backend": "software", "stdout": subprocess.PIPE}
-    session = ptcap.run([program, *arguments], **settings, **options)
+    session = supervisors.run([program, *arguments], **settings, **options)
     program.unlink()
     return Run(ptcap.load(session.path.rename(home / "moved")), json.loads(session.stdout))
 

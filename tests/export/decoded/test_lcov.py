@@ -10,6 +10,7 @@ import pytest
 import ptcap
 from ptcap.elf import demangle
 from ptcap.export import export
+from tests import supervisors
 from tests.export.decoded import branchy, sessions
 from tests.export.decoded.sessions import CENSUS, SHAPES, every_run, record
 from tests.export.raw.sessions import shell
@@ -125,7 +126,7 @@ def test_different_builds_merge_with_a_warning(tmp_path):
     runs = []
     for flags in ("-O0", "-O2"):
         shutil.copy(sessions.build(CENSUS, flags), tmp_path / "census")
-        runs.append(ptcap.run([tmp_path / "census"], stdout=subprocess.PIPE))
+        runs.append(supervisors.run([tmp_path / "census"], stdout=subprocess.PIPE))
     exported = export("lcov", runs, tmp_path / "out")
     assert read(exported, CENSUS)[1]["classify"] == 200
     assert "different builds" in exported.notes[0]
@@ -137,7 +138,7 @@ def test_a_library_and_a_source_with_an_odd_name_that_is_gone(tmp_path):
     source.write_text("void f(void) {}\n__attribute__((constructor)) void g(void) { f(); }\n")
     library = tmp_path / "libodd.so"
     subprocess.run([tool("gcc"), "-g", "-shared", "-fPIC", source, "-o", library], check=True)
-    session = ptcap.run([tool("true")], env={"LD_PRELOAD": str(library)})
+    session = supervisors.run([tool("true")], env={"LD_PRELOAD": str(library)})
     exported = export("lcov", session, tmp_path / "out", binary="libodd")
     assert read(exported, "new\\?line\udcff.c") == ({1: 1, 2: 1}, {"f": 1, "g": 1})
     assert "will not find 1 source file" in exported.notes[0]
@@ -154,7 +155,7 @@ def test_what_has_no_lines_is_refused_with_the_fix(tmp_path):
 
 def test_branches_equal_gcovs(tmp_path):
     program = compiled(tmp_path, branchy.source(1), "-fstack-protector-all")
-    session = ptcap.run([program, "abc"], stdout=subprocess.PIPE)
+    session = supervisors.run([program, "abc"], stdout=subprocess.PIPE)
     exported = export("lcov", session, tmp_path / "out")
     ours = branches_in(exported.path.read_text())
     gcov(tmp_path / "main.c", tmp_path, "abc")
@@ -183,7 +184,7 @@ def test_branches_equal_gcovs(tmp_path):
 )
 def test_no_optimised_line_that_ran_is_listed_as_not_run(tmp_path, compiler, level, seed):
     program = compiled(tmp_path, branchy.source(seed), level, compiler=compiler)
-    session = ptcap.run([program, "abc"], stdout=subprocess.PIPE)
+    session = supervisors.run([program, "abc"], stdout=subprocess.PIPE)
     exported = export("lcov", session, tmp_path / "out")
     idle = [line for line, count in read(exported, "main.c")[0].items() if not count]
     truth, _ = gcov(tmp_path / "main.c", tmp_path, "abc")
@@ -193,7 +194,7 @@ def test_no_optimised_line_that_ran_is_listed_as_not_run(tmp_path, compiler, lev
 
 
 def test_inlined_copies_count_as_calls_and_add_up(tmp_path):
-    session = ptcap.run([build("names/inlined.c", "-O2")], stdout=subprocess.PIPE)
+    session = supervisors.run([build("names/inlined.c", "-O2")], stdout=subprocess.PIPE)
     lines, functions = read(export("lcov", session, tmp_path / "out"), "inlined.c")
     text = [line.strip() for line in (PROGRAMS / "names/inlined.c").read_text().splitlines()]
     assert functions.pop("checked") in (10, 11)  # the loop's first turn may skip its entry
@@ -211,7 +212,7 @@ def test_functions_that_the_linker_folded_claim_nothing(tmp_path):
         void idle_too(void) { sink += 4; }
         int main(int count) { used(); if (count > 5) never(), idle(), idle_too(); }"""
     program = compiled(tmp_path, text, "-ffunction-sections", "-fuse-ld=gold", "-Wl,--icf=all")
-    exported = export("lcov", ptcap.run([program]), tmp_path / "out")
+    exported = export("lcov", supervisors.run([program]), tmp_path / "out")
     assert read(exported, "main.c") == ({4: 0, 5: 0, 6: 1}, {"main": 1})
     assert re.search(r"folded into one, .* 2 lines .*main.c:2", exported.notes[0])
 
@@ -226,7 +227,7 @@ def test_functions_that_gcc_folded_claim_nothing(tmp_path, linkage):
         __attribute__((noipa)) void wrapper(void) {{ target(); }}
         int main(int count) {{ twin(); wrapper(); if (count > 5) idle(); }}"""
     program = compiled(tmp_path, text, "-Os" if linkage else "-O2", "-fno-inline-functions")
-    exported = export("lcov", ptcap.run([program]), tmp_path / "out")
+    exported = export("lcov", supervisors.run([program]), tmp_path / "out")
     lines, functions = read(exported, "main.c")
     assert (lines.get(2, 0), functions.get("idle", 0), lines[4]) == (0, 0, 1)
     assert "folded into one" in exported.notes[1]
