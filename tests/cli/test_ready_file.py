@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -29,5 +30,9 @@ def test_the_reader_gets_a_line_or_the_end(tmp_path, arguments, is_live):
 
 def test_a_fifo_that_nobody_reads_does_not_hold_ptcap(tmp_path):
     os.mkfifo(tmp_path / "live")
-    command = [*PTCAP, "run", "--ready-file", "live", "sh", "-c", "exit 7"]
+    impatient = (
+        "from ptcap import __main__; from ptcap.cli import _ready_file; "
+        "_ready_file._PATIENCE /= 50; __main__.main()"
+    )
+    command = [sys.executable, "-c", impatient, "run", "--ready-file", "live", "sh", "-c", "exit 7"]
     assert subprocess.run(command, cwd=tmp_path).returncode == 7

@@ -5,11 +5,20 @@ FAULT_LOG is the file to which its name is written. With FAULT_BLOCKS, it blocks
 """
 
 import os
+import signal
 import sys
 import time
 
 GENERATOR = 0x20
 called = set()
+
+
+def block():
+    """The alarm of the supervisor's patience, once it is set, is brought forward."""
+    while not (interval := signal.getitimer(signal.ITIMER_REAL)[1]):
+        time.sleep(0.01)
+    signal.setitimer(signal.ITIMER_REAL, 0.1, interval)
+    time.sleep(600)
 
 
 def watch(frame, event, _):
@@ -24,7 +33,7 @@ def watch(frame, event, _):
             with open(os.environ["FAULT_LOG"], "w") as log:
                 log.write(code.co_qualname)
             if os.environ.get("FAULT_BLOCKS"):
-                time.sleep(600)
+                block()
             raise MemoryError
 
 
