@@ -10,6 +10,7 @@ import pytest
 import ptcap
 from ptcap.answers.crash import crash_site
 from ptcap.reader.session import layout
+from tests import supervisors
 from tests.capture.software.helpers import behaviour, running
 from tests.support import PTCAP, ptcap_command, wait_until
 
@@ -64,7 +65,7 @@ def test_a_crash_has_its_signal_its_cause_and_its_address(record, case, name, co
 @pytest.mark.parametrize("case", ["wild_call", "aborted_in_handler"])
 def test_both_engines_give_the_programs_own_registers(case):
     def registers(engine):
-        with ptcap.run([deaths("-static"), case], engine=engine, repeatable=True) as session:
+        with supervisors.run([deaths("-static"), case], engine=engine, repeatable=True) as session:
             return session.crash.registers
 
     translated, stepped = registers("translate"), registers("step")
@@ -150,7 +151,7 @@ def test_the_registers_that_the_instruction_used(record, case, register, value, 
 
 
 def test_a_fault_outside_the_trace_still_has_its_instruction():
-    with ptcap.run([deaths(), "store"], backend="software", filter="main") as session:
+    with supervisors.run([deaths(), "store"], backend="software", filter="main") as session:
         site = crash_site(session, session.crash, count=1)
     assert (names(site.thread), site.is_at_fault) == (["main"], False)
     assert site.operands.instruction.place.function.name == "store"
@@ -158,7 +159,7 @@ def test_a_fault_outside_the_trace_still_has_its_instruction():
 
 
 def test_an_end_after_the_recording_is_not_its_crash():
-    with ptcap.run([deaths(), "store"], backend="software", trigger="shown") as session:
+    with supervisors.run([deaths(), "store"], backend="software", trigger="shown") as session:
         assert (session.returncode, session.crash) == (-signal.SIGSEGV, None)
 
 
