@@ -112,7 +112,9 @@ def test_one_thread_alone():
     ],
 )
 def test_stacks_survive(cut_every, case, stacks):
-    session = record(program("unwinding.cpp", "-O2", "-static"), case)
+    # Under -static, the first throw sorts the whole unwinding table, which is most of the trace.
+    linking = "-static-pie" if case == "exception" else "-static"
+    session = record(program("unwinding.cpp", "-O2", linking), case)
     profile = decode.profile(session)
     ours = {"main", *" ".join(stacks).split(), "middle", "jumper", "thrower", "coroutine"}
     found = stacks_at(session, "probe")
