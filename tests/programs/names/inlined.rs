@@ -1,6 +1,6 @@
 // An iterator chain, all of which is inlined into one function.
 fn weigh(value: usize) -> usize {
-    std::hint::black_box(value) * 3
+    3 * unsafe { std::ptr::read_volatile(&value) }
 }
 
 fn main() {

@@ -1,9 +1,13 @@
 // Iterators, which are all inlined, and tail calls.
-use std::hint::black_box;
+
+// std::hint::black_box is newer than Debian 12's rustc.
+fn opaque(value: &u64) -> u64 {
+    unsafe { std::ptr::read_volatile(value) }
+}
 
 #[inline(never)]
 fn work(limit: u64) -> u64 {
-    (0..limit).filter(|n| black_box(n) % 3 == 0).map(|n| n * n).sum()
+    (0..limit).filter(|n| opaque(n) % 3 == 0).map(|n| n * n).sum()
 }
 
 #[inline(never)]
@@ -12,7 +16,7 @@ fn handle(key: u64) -> u64 {
 }
 
 fn main() {
-    let mut sums: Vec<u64> = (0..40).map(|key| handle(black_box(key))).collect();
+    let mut sums: Vec<u64> = (0..40).map(|key| handle(opaque(&key))).collect();
     sums.sort_by_key(|sum| sum % 17);
-    black_box(sums);
+    opaque(&sums[0]);
 }
