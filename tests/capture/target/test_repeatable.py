@@ -30,7 +30,10 @@ def test_pythons_hashes_repeat():
     script = "print(hash('a'), id(object()), len({str(n) for n in range(99)}))"
     runs = [record(sys.executable, "-S", "-c", script, repeatable=True) for _ in range(2)]
     assert runs[0].stdout == runs[1].stdout
-    assert decode.diff_costs(*runs).instructions.difference == 0
+    # Python reads the clock, and the vDSO starts that afresh if the kernel updates it meanwhile.
+    diff = decode.diff_costs(*runs)
+    retries = sum(f.instructions.difference for f in diff.functions if f.image.name == "[vdso]")
+    assert diff.instructions.difference - retries == 0
 
 
 def test_the_variables_that_are_passed_on(tmp_path):
