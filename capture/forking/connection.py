@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ptcap.capture.caller.client import Client, Process
 from ptcap.capture.forking import memory
-from ptcap.capture.forking.messages import MEMORY, ORDERS, REPORTS, Held, Kill, Serve
+from ptcap.capture.forking.messages import MEMORY, ORDERS, REPORTS, Held, Kill, Lost, Serve
 from ptcap.errors import PtcapError
 
 Start = Callable[..., Process]
@@ -25,6 +25,7 @@ class Connection:
         try:
             self.control = memory.control_of(shared)
             self.bitmap = mmap.mmap(shared, memory.BITMAP_SIZE, offset=memory.BITMAP)
+            self.touched = mmap.mmap(shared, memory.BITMAP_SIZE, offset=memory.TOUCHED)
             self.input = mmap.mmap(shared, memory.INPUT_SIZE, offset=memory.INPUT)
             more = {ORDERS: orders, REPORTS: reports, MEMORY: shared}
             command = request.command._replace(descriptors=request.command.descriptors | more)
@@ -56,8 +57,14 @@ class Connection:
 
     def raise_any_failure(self) -> None:
         """Wait for the supervisor to go, as it does after its server. It may say why."""
+        next(self.losses(), None)
+
+    def losses(self) -> Iterator[int]:
+        """Until the supervisor goes, the wait status of each run that is to be marked."""
         try:
-            self.client.receive()
+            while isinstance(message := self.client.receive(), Lost):
+                yield message.status
+                self.release()
         except PtcapError as error:
             if error is self.client.last_error:
                 raise

@@ -38,7 +38,7 @@ def install(
     setup = control.setup
     setup.entry, setup.function, setup.calls = holder.regs.rip, function, request.calls_per_child
     setup.is_native, setup.is_for_afl = request.is_native, request.is_for_afl
-    setup.caller = os.getppid()
+    setup.asks_for_marks, setup.caller = request.asks_for_marks, os.getppid()
     _find_tid(holder, control)
     _list_files(holder.pid, control, covered)
     resource.prlimit(holder.pid, resource.RLIMIT_CORE, (0, 0))
@@ -86,6 +86,8 @@ def _map_shared(call: Call, request: Serve, shared: int) -> None:
         _map(call, memory.BITMAP, memory.BITMAP_SIZE, _WRITABLE, shared)
     else:
         _attach_bitmap(call, request.bitmap_id)
+    if request.asks_for_marks:
+        _map(call, memory.TOUCHED, memory.BITMAP_SIZE, _WRITABLE, shared)
     if request.persistent:
         _map(call, memory.COPY_END - memory.LARGEST_INPUT, memory.LARGEST_INPUT, _WRITABLE)
         if request.input_id is None:

@@ -15,6 +15,7 @@ CONTROL, CONTROL_SIZE = 0x10000, 0x4000
 PRIVATE, PRIVATE_SIZE, AREA_STACK = 0x20000, 0x2000, 0x1600
 AGENT = 0x30000
 UNIT, UNIT_SIZE = 0x3F000, 128 << 20
+TOUCHED = 0xF00_0000
 INPUT, LARGEST_INPUT = 0x1000_0000, 16 << 20
 INPUT_SIZE = LARGEST_INPUT + mmap.PAGESIZE
 COPY_END = 0x3000_0000
@@ -35,6 +36,7 @@ class Question(IntEnum):
     CONFINE = 3  # the address of a seccomp filter -> whether it forbids the agent's calls
     KILL = 4  # the server has children left
     TIDY = 5  # the server has none
+    MARK = 6  # the wait status of a run that lost edges. The server then waits to be released.
 
 
 class Answer(IntEnum):
@@ -54,7 +56,7 @@ class Setup(ctypes.Structure):
         ("clears_tid", c_uint64),
         *((name, c_int32) for name in ("orders", "reports", "memory")),  # descriptors
         ("caller", c_int32),
-        *((name, c_uint32) for name in ("is_native", "is_for_afl")),
+        *((name, c_uint32) for name in ("is_native", "is_for_afl", "asks_for_marks")),
         *((name, c_uint32) for name in ("rewound_count", "covered_count")),
     )
 

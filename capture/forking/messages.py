@@ -24,6 +24,7 @@ class Serve(NamedTuple):
     cpu: Cpus = "all"
     is_native: bool = False  # whether children run the program's own code, for the hardware to see
     is_for_afl: bool = False  # whether AFL itself is at the other end of the pipes
+    asks_for_marks: bool = False  # whether to send `Lost` before AFL hears of such a run
     bitmap_id: int | None = None  # System V segments that take the place of our own memory
     input_id: int | None = None
     folder: str | None = None  # to be removed at the end
@@ -35,6 +36,12 @@ class Held(NamedTuple):
     pid: int  # of the server
     places: list[Place]  # the code that is covered
     fork_point: int  # the address at which children start, or that of the persistent function
+
+
+class Lost(NamedTuple):
+    """A run has ended with edges uncounted. The server waits to be released."""
+
+    status: int
 
 
 class Kill(NamedTuple):

@@ -18,7 +18,7 @@ from ptcap.capture.forking import memory
 from ptcap.capture.forking.fork_point import Plan
 from ptcap.capture.forking.installing import install
 from ptcap.capture.forking.memory import Question
-from ptcap.capture.forking.messages import MEMORY, ORDERS, REPORTS, Held, Kill, Serve
+from ptcap.capture.forking.messages import MEMORY, ORDERS, REPORTS, Held, Kill, Lost, Serve
 from ptcap.capture.supervisor import failures
 from ptcap.capture.supervisor.channel import Channel
 from ptcap.capture.target import procfs, ptrace, repeatable
@@ -126,6 +126,8 @@ class _Supervisor:
             words[0] = forbids_the_agent(mailbox.tid, words[0])
         elif question == Question.KILL:
             _kill_children(self._server)
+        elif question == Question.MARK:
+            self._channel.send(Lost(words[0]))
         elif not self._server:
             self._server = control.server
             self._channel.send(self._held._replace(pid=self._server))

@@ -53,6 +53,22 @@ def test_afl_showmap_gives_the_servers_bitmap(options, tmp_path):
     assert max(afl.counters(tmp_path / "hang")) == 255
 
 
+@pytest.mark.parametrize(
+    ("options", "arguments"), [([], ["@@"]), ([], []), (PERSISTENT, [])], ids=str
+)
+def test_each_incomplete_input_has_a_mark_of_its_own(options, arguments, tmp_path):
+    inputs = [b"dull", b"exec itself 1", b"exec itself 2", b"exec itself 1", b"dull"]
+    (tmp_path / "in").mkdir()
+    for number, data in enumerate(inputs):
+        (tmp_path / "in" / str(number)).write_bytes(data)
+    command = ["--", *PTCAP, *options, "--", deeds(), *arguments]
+    afl.run("afl-showmap", "-r", "-t", 60000, "-i", tmp_path / "in", "-o", tmp_path, *command)
+    bitmaps = [afl.counters(tmp_path / str(number)) for number in range(len(inputs))]
+    assert [bitmap.count(255) for bitmap in bitmaps] == [0, 1, 1, 1, 0]
+    assert bitmaps[1] == bitmaps[3]
+    assert (bitmaps[0][bitmaps[1].index(255)], bitmaps[2][bitmaps[1].index(255)]) == (0, 0)
+
+
 def test_a_preload_reaches_the_program(tmp_path):
     plugin = behaviour("plugin.c", "-shared", "-fPIC", "-DANSWER=2")
     command = ["-t", 60000, "-o", tmp_path / "map", "--", *PTCAP, "--", "printenv", "LD_PRELOAD"]

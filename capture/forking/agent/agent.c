@@ -22,18 +22,10 @@ void go_on_at(struct state *state, uint64_t ip)
     state->resume = (uint64_t)(process->is_native ? jump : look_up);
 }
 
-/* AFL has no word for this, so it gets an edge. */
-void note_loss(void)
-{
-    control->is_lost = true;
-    if (process->setup.is_for_afl)
-        ((uint8_t *)HOME)[BITMAP_SIZE - 1] = 1;
-}
-
 /* Prepares for a thread to run the program's own code from now on, uncounted. */
 void give_up(void)
 {
-    note_loss();
+    control->is_lost = true;
     process->is_native = true;
     unwrap_handlers();
 }

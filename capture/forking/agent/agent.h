@@ -52,11 +52,11 @@ struct setup {
     uint64_t entry, function, calls;
     uint64_t tid_address, clears_tid;
     int32_t orders, reports, memory, caller;
-    uint32_t is_native, is_for_afl;
+    uint32_t is_native, is_for_afl, asks_for_marks;
     uint32_t rewound_count, covered_count;
 };
 
-enum question { TRANSLATE, LOCATE, DISTRUST, CONFINE, KILL, TIDY };
+enum question { TRANSLATE, LOCATE, DISTRUST, CONFINE, KILL, TIDY, MARK };
 enum answer { TRANSLATED, FAULTS, UNTRANSLATABLE };
 
 struct mailbox {
@@ -143,7 +143,6 @@ _Noreturn void call_and_exit(uint64_t data, uint64_t size, uint64_t function, ui
 void set_up(struct thread *thread);
 void go_on_at(struct state *state, uint64_t ip);
 void give_up(void);
-void note_loss(void);
 
 /* asking.c. `words` are the question's arguments, and then its answer. */
 void ask(enum question question, uint64_t words[2]);

@@ -6,7 +6,7 @@
 /* The first is the server's: a process that is killed keeps its mailbox until the run is over. */
 static volatile struct mailbox *claim(enum question question)
 {
-    if (question == KILL || question == TIDY)
+    if (question == KILL || question == TIDY || question == MARK)
         return &control->mailboxes[0];
     control->is_untidy = true;
     for (;; SYS(sched_yield))

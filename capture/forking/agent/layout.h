@@ -1,7 +1,7 @@
 /*
  * What a fork server adds to a program. It is always at HOME, and memory.py maps it:
  *
- *     | bitmap | control | private | agent | counting unit ...         | input ... | copy ... |
+ *     | bitmap | control | private | agent | counting unit ... | touched | input ... | copy ... |
  *
  * `private` and `copy` are each process's own. The supervisor and the caller share the rest.
  */
@@ -12,6 +12,7 @@
 #define CONTROL (HOME + 0x10000)
 #define PRIVATE (HOME + 0x20000) /* the first thread's area, and then struct process */
 #define UNIT (HOME - COUNTING_BITMAP)
+#define TOUCHED (HOME + 0xf000000)   /* for AFL: not 0 where any run's bitmap was not */
 #define INPUT (HOME + 0x10000000)    /* for a persistent function: 32 bits of size, and the bytes */
 #define COPY_END (HOME + 0x30000000) /* where the bytes that it is given end, before a hole */
 

@@ -59,8 +59,37 @@ void end_run(void)
     control->progress = (control->progress / PHASES + 1) * PHASES;
 }
 
+/* The caller marks a run that lost edges, in a counter that no run has touched. */
+static void note_touched(void)
+{
+    const uint64_t *counters = (const uint64_t *)HOME;
+    uint64_t *touched = (uint64_t *)TOUCHED;
+
+    if (!process->setup.asks_for_marks)
+        return;
+    for (size_t i = 0; i < BITMAP_SIZE / 8; i += 8) {
+        const uint64_t *line = counters + i;
+
+        if (line[0] | line[1] | line[2] | line[3] | line[4] | line[5] | line[6] | line[7])
+            for (size_t j = i; j < i + 8; j++)
+                touched[j] |= counters[j];
+    }
+}
+
+static void mark_any_loss(int status)
+{
+    uint64_t words[2] = {status, 0};
+
+    if (process->setup.asks_for_marks && control->is_lost) {
+        control->is_lost = false;
+        ask(MARK, words);
+        await_release();
+    }
+}
+
 bool report_return(void)
 {
+    note_touched();
     bool with_pid = wins_announcement(control->progress);
 
     while (!with_pid && phase() != ANNOUNCED)
@@ -105,6 +134,9 @@ void report_end(int32_t pid, int status)
     if (is_owed && phase() == IDLE)
         return; /* the next child carries out the order */
     end_run();
-    if (is_owed)
+    if (is_owed) {
+        note_touched();
+        mark_any_loss(status);
         report(words + is_announced, 2 - is_announced);
+    }
 }

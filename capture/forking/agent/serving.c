@@ -100,7 +100,8 @@ void call_again(struct state *state)
     const struct setup *setup = &process->setup;
 
     if (++process->calls >= setup->calls || process->is_native != setup->is_native ||
-        process->is_confined || SYS(getpid) != process->pid || has_children() || !report_return())
+        process->is_confined || control->is_lost || SYS(getpid) != process->pid || has_children() ||
+        !report_return())
         quit();
     end_run();
     take_order();

@@ -86,7 +86,7 @@ static void before_exec(int directory, uint64_t path, int flags)
         return;
     for (uint32_t i = 0; i < process->setup.covered_count; i++)
         if (control->covered[i].device == file.st_dev && control->covered[i].inode == file.st_ino)
-            note_loss();
+            control->is_lost = true;
 }
 
 /* `program` is the address of a struct sock_fprog. Libraries probe for seccomp with none. */

@@ -13,17 +13,14 @@ import resource
 import signal
 import stat
 import sys
-from typing import TYPE_CHECKING
 
 from ptcap.capture.caller.fork import ForkedSupervisor
 from ptcap.capture.forking import memory
 from ptcap.capture.forking.connection import Connection
 from ptcap.capture.forking.messages import Serve
 from ptcap.errors import UsageError
+from ptcap.fork_server.loss_marks import LossMarks
 from ptcap.fork_server.runs import Runs
-
-if TYPE_CHECKING:
-    from ptcap.fork_server.loss_marks import LossMarks
 
 ORDERS, REPORTS = 198, 199  # FORKSRV_FD, and the next
 BITMAP_ID, INPUT_ID = "__AFL_SHM_ID", "__AFL_SHM_FUZZ_ID"
@@ -56,13 +53,17 @@ def serve(request: Serve) -> int:
 
 def _hand_over(request: Serve) -> None:
     """AFL and the server talk to each other directly."""
+    bitmap = _attach(request.bitmap_id, memory.BITMAP_SIZE)
+    request = request._replace(asks_for_marks=True)
     connection = Connection(request, ORDERS, REPORTS, ForkedSupervisor)
     try:
+        marks = _loss_marks(request, connection)
         _greet(request)
         os.close(ORDERS)
         os.close(REPORTS)
         connection.release()
-        connection.raise_any_failure()
+        for status in connection.losses():
+            marks.mark(bitmap, status)
     finally:
         connection.client.close()
 
@@ -71,7 +72,7 @@ def _relay(request: Serve) -> None:
     """The hardware's trace has to be decoded before AFL hears that a run is over."""
     bitmap = _attach(request.bitmap_id, memory.BITMAP_SIZE)
     with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
-        marks = _loss_marks(request, runs)
+        marks = _loss_marks(request, runs.connection)
         _greet(request)
         while os.read(ORDERS, 4):
             runs.order()
@@ -91,8 +92,9 @@ def _run_once(request: Serve) -> int:
         runs.order()
         _next_report(runs)
         status = _next_report(runs)
-        if not runs.finish(bitmap) and request.is_native:  # or else the agent has marked it
-            _loss_marks(request, runs).mark(bitmap, status)
+        if not runs.finish(bitmap):
+            runs.connection.touched[:] = bitmap
+            _loss_marks(request, runs.connection).mark(bitmap, status)
     if (returncode := os.waitstatus_to_exitcode(status)) < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # SIGKILL has no other disposition
@@ -101,13 +103,11 @@ def _run_once(request: Serve) -> int:
     return returncode
 
 
-def _loss_marks(request: Serve, runs: Runs) -> LossMarks:
-    from ptcap.fork_server.loss_marks import LossMarks
-
-    shared = memoryview(runs.connection.input if request.persistent else b"")
+def _loss_marks(request: Serve, connection: Connection) -> LossMarks:
+    shared = memoryview(connection.input if request.persistent else b"")
     if request.input_id is not None:
         shared = _attach(request.input_id, memory.INPUT_SIZE)
-    return LossMarks(runs.touched, request.command.argv[1:], shared)
+    return LossMarks(connection.touched, request.command.argv[1:], shared)
 
 
 def _next_report(runs: Runs) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,7 +34,7 @@ _NOWHERE.is_uncovered = True
 class HardwareCollector:
     """Raises PtcapError. The server must be idle, with no child."""
 
-    def __init__(self, held: Held, total: bytearray) -> None:
+    def __init__(self, held: Held, total: mmap.mmap) -> None:
         """Every run's edges are also added to `total`."""
         self._total = total
         with contextlib.ExitStack() as stack:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import mmap
 import os
 import signal
 from collections.abc import Iterable
@@ -21,7 +22,9 @@ MOST_MARKS = 16384
 
 
 class LossMarks:
-    def __init__(self, touched: bytearray, arguments: Iterable[str], shared: memoryview) -> None:
+    def __init__(
+        self, touched: mmap.mmap | bytearray, arguments: Iterable[str], shared: memoryview
+    ) -> None:
         """`touched` is not 0 where any run so far has had an edge.
 
         The input is in `shared` memory if there is any, or else in an argument's file or stdin.
@@ -35,12 +38,13 @@ class LossMarks:
         digest = b"" if status == signal.SIGKILL else self._digest()
         if digest not in self._marks:
             start = int.from_bytes(digest, "little") % len(self._touched)
-            if (index := self._touched.find(0, start)) < 0:
-                index = self._touched.find(0)
+            if (index := self._touched.find(b"\0", start)) < 0:
+                index = self._touched.find(b"\0", 0)
             if index < 0 or len(self._marks) == MOST_MARKS:
                 raise RecordingError(
                     f"{len(self._marks):,} inputs have lost trace, and AFL can be told of no more",
-                    remedy="cover less code, raise `ulimit -Hl`, or pass --backend software",
+                    remedy="on hardware, cover less code, raise `ulimit -Hl`, or pass --backend "
+                    "software; in software, see the fork server's manual for what cannot be counted",
                 )
             self._marks[digest], self._touched[index] = index, 1
         bitmap[self._marks[digest]] = 255

@@ -78,8 +78,6 @@ class Runs:
         self._poll = select.poll()
         self._poll.register(reports, select.POLLIN)
         if request.is_native:
-            self.touched = bytearray(len(self.connection.bitmap))
-            """On hardware, the sum of all the bitmaps so far."""
             self._start_collecting()
         self.connection.release()
 
@@ -153,7 +151,7 @@ class Runs:
         from ptcap.fork_server.hardware import HardwareCollector
 
         try:
-            self._collector = HardwareCollector(self.connection.held, self.touched)
+            self._collector = HardwareCollector(self.connection.held, self.connection.touched)
         except BaseException:  # every later run would look as if it had no edges
             self.close()
             raise

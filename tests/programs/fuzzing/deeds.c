@@ -92,7 +92,7 @@ static void with_processes(const uint8_t *data, size_t size)
     }
     if (IS("exec"))
         execl("/bin/sh", "sh", "-c", "exit 7", NULL);
-    if (IS("exec itself"))
+    if (size >= 11 && !memcmp(data, "exec itself", 11))
         execl("/proc/self/exe", "deeds", "/dev/null", NULL);
     if (IS("system"))
         exit(WEXITSTATUS(system("exit 8")));
