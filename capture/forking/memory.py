@@ -30,7 +30,7 @@ _system_call = ctypes.CDLL(None).syscall
 class Question(IntEnum):
     """Each with a mailbox's two words."""
 
-    TRANSLATE = 0  # an address -> an Answer
+    TRANSLATE = 0  # an address -> an Answer, and the nanoseconds that it took
     LOCATE = 1  # an address in the unit -> the program's, and which slots hold its registers
     DISTRUST = 2  # the start and end of code that may change
     CONFINE = 3  # the address of a seccomp filter -> whether it forbids the agent's calls

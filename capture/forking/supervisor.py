@@ -115,7 +115,7 @@ class _Supervisor:
         if question == Question.TRANSLATE:
             start = time.monotonic_ns()
             words[0] = self._code.translate(words[0], mailbox.tid)
-            control.helped_ns += time.monotonic_ns() - start
+            words[1] = time.monotonic_ns() - start
         elif question == Question.LOCATE:
             words[:] = self._code.locate(words[0])
         elif question == Question.DISTRUST:

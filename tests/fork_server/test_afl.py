@@ -3,13 +3,16 @@
 import os
 import shlex
 import signal
+import subprocess
+import time
 
+import psutil
 import pytest
 
 from tests.capture.software.helpers import behaviour
 from tests.fork_server.helpers import FUNCTION, deeds, parser, server
 from tests.judges import afl
-from tests.support import ptcap_command
+from tests.support import ptcap_command, tool
 
 PTCAP = [afl.PTCAP, "afl", "--backend=software"]
 PERSISTENT = ["--persistent", FUNCTION]
@@ -92,6 +95,21 @@ def test_afl_cmin(tmp_path):
     assert kept in ({"a", "other"}, {"same", "other"})
 
 
+@pytest.mark.parametrize("source", [["-i", "in"], []], ids=str)
+def test_nothing_outlives_a_tool_that_is_killed_during_a_hang(source, tmp_path):
+    (tmp_path / "in").mkdir()
+    (hang := tmp_path / "in" / "hang").write_bytes(b"hang with children")
+    argv = [tool("afl-showmap"), "-q", "-t", "600000", *source, "-o", "out", "--", *PTCAP, deeds()]
+    env = os.environ | afl.variables()
+    with hang.open() as stdin, subprocess.Popen(argv, cwd=tmp_path, env=env, stdin=stdin) as shown:
+        while len(family := psutil.Process(shown.pid).children(recursive=True)) < 8:
+            assert shown.poll() is None
+            time.sleep(0.05)
+        shown.kill()
+    while any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family):
+        time.sleep(0.05)
+
+
 def test_a_refusal_reaches_the_user_of_afl(tmp_path):
     (tmp_path / "seed").write_bytes(b"seed")
     files = ["-i", tmp_path / "seed", "-o", tmp_path / "short", "-f", tmp_path / "now"]
@@ -102,6 +120,7 @@ def test_a_refusal_reaches_the_user_of_afl(tmp_path):
 def test_by_hand_it_prints_the_command():
     arguments = ["afl", "--filter", "libc", "--", str(parser()), "@@"]
     printed = ptcap_command(*arguments).stdout
+    assert f"counted in {parser()}, /" in printed
     line = next(line for line in printed.splitlines() if "afl-fuzz" in line)
     assert shlex.split(line)[-len(arguments) :] == arguments
     assert "no function mian" in ptcap_command("afl", "--fork-at=mian", parser(), status=2).stderr

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -26,6 +27,7 @@ ENDS = {
     b"exec": 7,
     b"system": 8,
     b"close": 0,
+    b"bad clone": 0,
     b"descriptor": 3,
     b"kill group": -signal.SIGTERM,
 }
@@ -123,6 +125,54 @@ def test_a_user_without_privileges():
     assert subprocess.check_output([*unprivileged(), sys.executable, "-c", script]) == b"-6 0\n"
 
 
+@pytest.mark.parametrize(
+    "deed",
+    [
+        'rm "$1"',
+        'chmod 0 "$1"',
+        'echo more >> "$1"',
+        'mv "$1" "$1.gz"',
+        'ln "$1" "$1.bak"',
+        'mkdir -p "$1.d/inner"',
+        'rm "$1"; mkdir "$1"',
+        'ln -sf "$2" "$1"',
+        'rm -r "${1%/*}"',
+    ],
+)
+def test_what_a_child_does_to_its_input_is_undone(deed, tmp_path):
+    (other := tmp_path / "other").write_text("other")
+    script = f'cat "$1"; stat -c " %A %h" "$1"; ls "${{1%/*}}"; {deed}'
+    with (
+        open(tmp_path / "output", "a") as output,
+        server(["sh", "-c", script, "sh", "@@", other], stdout=output) as forks,
+    ):
+        assert [forks.run(data).returncode for data in (b"longer", b"short")] == [0, 0]
+    first, second = (tmp_path / "output").read_text().removeprefix("longer").split("short")
+    assert first == second
+    assert other.read_text() == "other"
+
+
+def test_the_flags_of_standard_input_are_put_back():
+    with server([deeds()]) as forks:
+        assert forks.run(b"append").returncode == 0
+        assert forks.run(b"exit").returncode == 4
+
+
+@pytest.mark.parametrize("arguments", [[], ["@@"]], ids=str)
+def test_a_fork_point_after_the_input_is_read_is_refused(arguments):
+    with pytest.raises(ptcap.RecordingError, match=f"read its input before {FUNCTION}"):
+        server([deeds(), *arguments], fork_at=FUNCTION)
+
+
+def test_waiting_for_the_translator_is_no_hang():
+    with server([deeds()], timeout=1) as forks:
+        supervisor = psutil.Process(forks._runs.connection.client.pid)
+        forks.run(b"")
+        supervisor.suspend()
+        threading.Timer(1.5, supervisor.resume).start()
+        assert forks.run(b"abort").returncode == -signal.SIGABRT
+
+
 def test_a_named_fork_point():
     with server([parser()], fork_at="read") as late, server([parser()]) as early:
         assert late.run(b"bug").returncode == -signal.SIGSEGV
@@ -183,7 +233,7 @@ def test_a_closed_server_says_so():
 def test_nothing_outlives_a_caller_that_is_killed():
     script = (
         f"import ptcap; forks = ptcap.ForkServer([{str(deeds())!r}], timeout=None);"
-        "print(forks._path, flush=True); forks.run(b'hang with children')"
+        "print(forks._input.path, flush=True); forks.run(b'hang with children')"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as caller:
         path = caller.stdout.readline().strip()

@@ -48,10 +48,18 @@ static long start_task(struct thread *parent, uint64_t flags)
     return result;
 }
 
+/* The kernel reads the set before it finds the `how` invalid. */
+static bool is_readable(uint64_t address)
+{
+    return SYS(rt_sigprocmask, -1, address, NULL, 8) == -EINVAL;
+}
+
 static uint64_t clone_flags(const struct state *state)
 {
     if (state->rax == CLONE3)
-        return state->rdi && state->rsi >= SMALLEST_CLONE_ARGS ? *(uint64_t *)state->rdi : 0;
+        return state->rsi >= SMALLEST_CLONE_ARGS && is_readable(state->rdi)
+                   ? *(uint64_t *)state->rdi
+                   : 0;
     return state->rax == SYS_vfork ? CLONE_VM | CLONE_VFORK : state->rdi;
 }
 

@@ -10,15 +10,18 @@ import contextlib
 import ctypes
 import os
 import resource
+import select
 import signal
 import stat
 import sys
+import threading
 
 from ptcap.capture.caller.fork import ForkedSupervisor
 from ptcap.capture.forking import memory
 from ptcap.capture.forking.connection import Connection
 from ptcap.capture.forking.messages import Serve
 from ptcap.errors import UsageError
+from ptcap.fork_server.input_file import unread
 from ptcap.fork_server.loss_marks import LossMarks
 from ptcap.fork_server.runs import Runs
 
@@ -26,6 +29,7 @@ ORDERS, REPORTS = 198, 199  # FORKSRV_FD, and the next
 BITMAP_ID, INPUT_ID = "__AFL_SHM_ID", "__AFL_SHM_FUZZ_ID"
 
 _ENABLED, _MAP_SIZE, _SHARED_INPUT = 0x8000_0001, 0x4000_0000, 0x0100_0000  # FS_OPT_
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def serve(request: Serve) -> int:
@@ -55,23 +59,24 @@ def _hand_over(request: Serve) -> None:
     """AFL and the server talk to each other directly."""
     bitmap = _attach(request.bitmap_id, memory.BITMAP_SIZE)
     request = request._replace(asks_for_marks=True)
-    connection = Connection(request, ORDERS, REPORTS, ForkedSupervisor)
-    try:
+    with contextlib.ExitStack() as stack:
+        with unread(0, request):
+            connection = Connection(request, ORDERS, REPORTS, ForkedSupervisor)
+            stack.callback(connection.client.close)
         marks = _loss_marks(request, connection)
         _greet(request)
-        os.close(ORDERS)
         os.close(REPORTS)
         connection.release()
         for status in connection.losses():
             marks.mark(bitmap, status)
-    finally:
-        connection.client.close()
 
 
 def _relay(request: Serve) -> None:
     """The hardware's trace has to be decoded before AFL hears that a run is over."""
     bitmap = _attach(request.bitmap_id, memory.BITMAP_SIZE)
-    with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
+    with contextlib.ExitStack() as stack:
+        with unread(0, request):
+            runs = stack.enter_context(contextlib.closing(Runs(request, ForkedSupervisor)))
         marks = _loss_marks(request, runs.connection)
         _greet(request)
         while os.read(ORDERS, 4):
@@ -85,6 +90,7 @@ def _relay(request: Serve) -> None:
 
 def _run_once(request: Serve) -> int:
     """afl-showmap does this for a single input."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
     bitmap = _attach(request.bitmap_id, memory.BITMAP_SIZE)
     with contextlib.closing(Runs(request, ForkedSupervisor)) as runs:
         if request.persistent:
@@ -123,7 +129,16 @@ def _single_input(argv: list[str]) -> bytes:
     return sys.stdin.buffer.read(memory.LARGEST_INPUT)
 
 
+def _end_with_afl() -> None:
+    """If it is killed during a hang, nothing else would end that. The supervisor follows us."""
+    poll = select.poll()
+    poll.register(ORDERS, select.POLLHUP)
+    poll.poll()
+    os._exit(0)
+
+
 def _greet(request: Serve) -> None:
+    threading.Thread(target=_end_with_afl, daemon=True).start()
     is_shared = request.input_id is not None
     _tell(_ENABLED | _MAP_SIZE | (memory.BITMAP_SIZE - 1) << 1 | _SHARED_INPUT * is_shared)
     if is_shared:

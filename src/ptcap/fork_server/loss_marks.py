@@ -44,7 +44,7 @@ class LossMarks:
                 raise RecordingError(
                     f"{len(self._marks):,} inputs have lost trace, and AFL can be told of no more",
                     remedy="on hardware, cover less code, raise `ulimit -Hl`, or pass --backend "
-                    "software; in software, see the fork server's manual for what cannot be counted",
+                    "software; in software, see the fork server's limits in the manual",
                 )
             self._marks[digest], self._touched[index] = index, 1
         bitmap[self._marks[digest]] = 255

@@ -23,6 +23,7 @@ CALLS_PER_CHILD = 10_000
 _ORDER = bytes(4)
 _MOST_TRANSLATING = 10  # seconds of one run that do not count towards its time-out
 _BETWEEN_KILLS = 0.05
+_GLANCE = 0.001
 
 
 def request_for(
@@ -113,7 +114,7 @@ class Runs:
             raise self._gone()
         return int.from_bytes(word, "little")
 
-    def wait(self, seconds: float | None) -> bool:
+    def wait(self, seconds: float | None, most_excused: float = _MOST_TRANSLATING) -> bool:
         """Whether a report has come within so long, less the time that went in translating."""
         start, left = time.monotonic(), seconds
         while left is None or left > 0:
@@ -126,14 +127,17 @@ class Runs:
             if ready:
                 return True
             if seconds is not None:
-                excused = self.connection.translating(_MOST_TRANSLATING)
+                is_translating = self._control.translating  # that time is added only at its end
+                excused = self.connection.translating(most_excused)
                 left = start + seconds + excused - time.monotonic()
+                if left <= 0 and is_translating:
+                    left = min(left + most_excused - excused, _GLANCE)
         return False
 
     def kill(self) -> None:
         """Until a report comes. The child may not have been forked yet."""
         self.connection.kill_child()
-        while not self.wait(_BETWEEN_KILLS):
+        while not self.wait(_BETWEEN_KILLS, most_excused=0):
             self.connection.kill_child()
 
     def finish(self, bitmap: memoryview) -> bool:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
-import tempfile
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +19,7 @@ from ptcap.capture.forking import memory
 from ptcap.capture.options import RecordingOptions
 from ptcap.capture.target.repeatable import fixed_addresses_if_allowed
 from ptcap.errors import UsageError
+from ptcap.fork_server.input_file import InputFile, unread
 from ptcap.fork_server.one_cpu import OneCpu
 from ptcap.fork_server.runs import CALLS_PER_CHILD, Runs, request_for
 from ptcap.units import format_size, parse_time
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
 Data = bytes | bytearray | memoryview
 
 _EMPTY = bytes(memory.BITMAP_SIZE)
-_IN_MEMORY = "/dev/shm"
 
 
 @dataclass(slots=True)
@@ -84,15 +82,11 @@ class ForkServer:
             raise UsageError("nobody would read a fork server's pipe", remedy="give it a file")
         self._turn = threading.RLock()
         with contextlib.ExitStack() as stack:
-            parent = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None
-            folder = tempfile.mkdtemp(prefix="ptcap-", dir=parent)
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            self._path = os.path.join(folder, "input")
-            self._stdin = stack.enter_context(open(self._path, "w+b", 0))
+            self._input = stack.enter_context(contextlib.closing(InputFile()))
             command = inherit.command(argv, {}, env, cwd)
-            arguments = [word.replace("@@", self._path) for word in command.argv[1:]]
+            arguments = [word.replace("@@", self._input.path) for word in command.argv[1:]]
             self._is_by_file = arguments != command.argv[1:]
-            stdin = subprocess.DEVNULL if self._is_by_file else self._stdin
+            stdin = subprocess.DEVNULL if self._is_by_file else self._input.file
             streams = stack.enter_context(Pipes(stdin, stdout, stderr, None)).descriptors
             self._request = request_for(
                 command._replace(argv=[command.argv[0], *arguments], descriptors=streams),
@@ -102,9 +96,10 @@ class ForkServer:
                 calls_per_child=calls_per_child,
                 backend=backend,
                 cpu=cpu,
-            )._replace(folder=folder)
-            self._runs = Runs(self._request, spawn)
-            stack.callback(self._runs.close)
+            )._replace(folder=self._input.folder)
+            with unread(self._input.file.fileno(), self._request):
+                self._runs = Runs(self._request, spawn)
+                stack.callback(self._runs.close)
             self._bitmap = memoryview(self._runs.connection.bitmap)
             follows = self._request.cpu == "auto" and not self._request.is_native
             server = self._runs.connection.held.pid
@@ -220,19 +215,7 @@ class ForkServer:
                 largest = format_size(memory.LARGEST_INPUT)
                 raise UsageError(f"a persistent function's input may have at most {largest}")
             self._runs.connection.put_input(data)
-        elif self._is_by_file:  # by its name, since the program may have removed the last one
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-            try:
-                _fill(descriptor, data)
-            finally:
-                os.close(descriptor)
+        elif self._is_by_file:
+            self._input.put_by_name(data)
         else:
-            _fill(self._stdin.fileno(), data)
-            self._stdin.seek(0)
-
-
-def _fill(descriptor: int, data: bytes) -> None:
-    done = os.pwrite(descriptor, data, 0)
-    while done < len(data):
-        done += os.pwrite(descriptor, data[done:], done)
-    os.ftruncate(descriptor, done)
+            self._input.put_for_stdin(data)

@@ -128,6 +128,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
             close(descriptor);
         work((void *)(long)atoi("3"));
     }
+    if (IS("append"))
+        fcntl(0, F_SETFL, O_APPEND);
+    if (IS("bad clone"))
+        syscall(435 /* clone3 */, 8L, 88L);
     if (IS("descriptor"))
         exit(dup(0));
     if (IS("shared file"))

@@ -60,7 +60,8 @@ def command(argv: tuple[str, ...], **given: Any) -> int:
 def _advise(argv: tuple[str, ...], given: dict[str, Any]) -> None:
     from ptcap.fork_server.server import ForkServer
 
-    ForkServer(argv, **given).close()
+    with ForkServer(argv, **given) as server:
+        covered = dict.fromkeys(place.path for place in server._runs.connection.held.places)
     words = ["afl-fuzz", "-i", "in", "-o", "out", "--"]
     if os.path.basename(sys.argv[0]) == "ptcap-python":  # which launcher.c starts
         launcher = sys.argv[0].removesuffix("-python")
@@ -68,6 +69,7 @@ def _advise(argv: tuple[str, ...], given: dict[str, Any]) -> None:
         words += ["ptcap" if is_on_path else launcher, *sys.argv[1:]]
     else:
         words = ["AFL_SKIP_BIN_CHECK=1", *words, sys.executable, "-m", "ptcap", *sys.argv[1:]]
+    click.echo(f"Edges are counted in {printable(', '.join(covered))}, and nowhere else.")
     click.echo("This is for AFL++ to start. With some sample inputs in the folder `in`, type:\n")
     click.echo(f"    {printable(shlex.join(words))}")
     if not shutil.which("afl-fuzz"):
