@@ -6,13 +6,14 @@ import os
 import select
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from ptcap.capture.forking.connection import Connection, Start
 from ptcap.capture.forking.messages import Serve
 from ptcap.capture.host import choose_backend
 from ptcap.capture.options import RecordingOptions, parse_options
+from ptcap.capture.target import procfs
 from ptcap.capture.target.launch import Command
 from ptcap.errors import RecordingError, UsageError
 
@@ -144,12 +145,19 @@ class Runs:
         """After the last report of a run: whether its bitmap is complete."""
         if self._collector and not self._collector.finish(bitmap):
             if self._is_persistent:  # a new child's trace has a PSB, and it is on the right CPU
-                self.connection.kill_child()
+                self._end_child()
             return False
         if self._control.is_lost:
             self._control.is_lost = False
             return False
         return True
+
+    def _end_child(self) -> None:
+        """If it were still dying on another CPU, the next run would count as incomplete too."""
+        self.connection.kill_child()
+        with suppress(OSError):
+            while procfs.children(self.connection.held.pid):
+                time.sleep(_GLANCE)
 
     def _start_collecting(self) -> None:
         from ptcap.fork_server.hardware import HardwareCollector
