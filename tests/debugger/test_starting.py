@@ -48,9 +48,10 @@ def test_a_session_runs_nothing(tmp_path):
     assert {"ran-gdbinit", "ran-inline", "ran-script"} <= {p.name for p in session.path.iterdir()}
 
 
-def test_a_stripped_program_has_frames_that_can_be_left_backwards(tmp_path):
-    program = tmp_path / "bare"
-    subprocess.run([tool("strip"), build("debugger/scripted.c", "-O0"), "-o", program], check=True)
+@pytest.mark.parametrize("flags", [(), ("-static",)])
+def test_a_stripped_program_has_frames_that_can_be_left_backwards(tmp_path, flags):
+    program, built = tmp_path / "bare", build("debugger/scripted.c", "-O0", *flags)
+    subprocess.run([tool("strip"), built, "-o", program], check=True)
     session = ptcap.run([program], backend="software")
     rip = session.crash.registers["rip"]
     check(

@@ -19,7 +19,7 @@ from ptcap.elf.demangling import (
 from ptcap.elf.file import Elf, Symbol
 from ptcap.elf.go_functions import go_functions
 from ptcap.elf.jit_logs import read_perf_map
-from ptcap.elf.unnamed_functions import plt_stubs, unwound_ranges
+from ptcap.elf.unnamed_functions import plt_stubs, unindexed_ranges, unwound_ranges
 
 _KALLSYMS_LINE = re.compile(r"^([0-9a-f]+) ([tTwW]) (\S+)", re.MULTILINE)
 
@@ -57,16 +57,18 @@ class SymbolTable:
         """The functions of an image. `filename`, where it was run from, helps find debug files."""
         search = search or DebugSearch(filename)
         symbols, language = elf.functions(), language_of(elf.symbol_names())
+        ranges = [*unwound_ranges(elf)]
         if debug := search.symbol_file(elf):
             symbols += debug.functions()
             language = language or language_of(debug.symbol_names())
         elif not has_symbols(elf):
             symbols += go_functions(elf)
+            ranges += unindexed_ranges(elf)
         indirect = sorted((s for s in symbols if s.indirect), key=_preference, reverse=True)
         ifuncs = {symbol.address: symbol.name for symbol in indirect}
         stubs = list(plt_stubs(elf, ifuncs))
         known = {symbol.address for symbol in symbols + stubs}
-        unnamed = [Symbol("", *span) for span in unwound_ranges(elf) if span[0] not in known]
+        unnamed = [Symbol("", *span) for span in ranges if span[0] not in known]
         code = elf.segments[0] if elf.segments else None
         end = code.vaddr + code.memsz if code else 1 << 64
         return cls(symbols + stubs + unnamed, end, language)

@@ -7,42 +7,14 @@ from bisect import bisect_right
 from functools import lru_cache
 
 from ptcap.elf.file import PT_GNU_EH_FRAME, Elf
-from ptcap.elf.unnamed_functions import EH_FRAME_HEADER
+from ptcap.elf.unnamed_functions import (
+    EH_FRAME_HEADER,
+    UnwindReader,
+    encodings_in,
+    frame_descriptions,
+)
 
-# DW_EH_PE_*: the low bits of an encoding give a format, and the high bits what it is relative to.
-_OMIT, _ULEB128, _SLEB128, _PC_RELATIVE = 0xFF, 0x01, 0x09, 0x10
-_FORMATS = {2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
-_LONGEST_NUMBER = 10
-
-
-class _Reader:
-    def __init__(self, elf: Elf, address: int) -> None:
-        self.address = address
-        self._elf = elf
-        loaded = (h for h in elf.program_headers if 0 <= address - h.vaddr < h.filesz)
-        self._distance = next((header.offset - header.vaddr for header in loaded), len(elf.data))
-
-    def fixed(self, form: str) -> int:
-        offset, size = self.address + self._distance, struct.calcsize(form)
-        self.address += size
-        return int(struct.unpack(form, self._elf.data[offset : offset + size])[0])
-
-    def number(self) -> int:
-        """LEB128. The sign is never needed."""
-        value = 0
-        for shift in range(0, 7 * _LONGEST_NUMBER, 7):
-            value |= ((byte := self.fixed("B")) & 0x7F) << shift
-            if byte < 0x80:
-                break
-        return value
-
-    def encoded(self, encoding: int) -> int:
-        place, form = self.address, encoding & 0x0F
-        if form in (_ULEB128, _SLEB128):
-            value = self.number()
-        else:
-            value = self.fixed(_FORMATS[form or (4 if self._elf.wide else 3)])
-        return value + place if value and encoding & 0x70 == _PC_RELATIVE else value
+_OMIT = 0xFF  # DW_EH_PE_omit
 
 
 def landing_pad(elf: Elf, address: int) -> int | None:
@@ -70,37 +42,12 @@ def _descriptions(elf: Elf) -> list[tuple[int, int]]:
             if index.startswith(EH_FRAME_HEADER):
                 rows = struct.iter_unpack("<ii", index[12 : 12 + (len(index) - 12) // 8 * 8])
                 return [(header.vaddr + start, header.vaddr + entry) for start, entry in rows]
-    found, encodings = [], dict[int, int]()
-    section = elf.section(".eh_frame")
-    at, end = (section.addr, section.addr + section.size) if section else (0, 0)
-    while at < end and (length := (entry := _Reader(elf, at)).fixed("<I")):
-        if distance := entry.fixed("<I"):
-            found.append((entry.encoded(encodings[at + 4 - distance]), at))
-        else:
-            encodings[at] = _encodings(_Reader(elf, at)).get("R", 0)
-        at += 4 + length
-    return sorted(found)
-
-
-def _encodings(common: _Reader) -> dict[str, int]:
-    """From a CIE, by the letter of its augmentation."""
-    common.address += 9  # its length, id and version
-    letters = bytes(iter(lambda: common.fixed("B"), 0)).decode("latin-1")
-    encodings = {}
-    if letters.startswith("z"):
-        for _ in range(4):  # two alignments, the return register, and the length of the rest
-            common.number()
-        for letter in letters:
-            if letter in "PLR":
-                encodings[letter] = common.fixed("B")
-            if letter == "P":
-                common.encoded(encodings[letter])
-    return encodings
+    return sorted((start, at) for start, _, at in frame_descriptions(elf))
 
 
 def _pad_in(elf: Elf, description: int, address: int) -> int | None:
-    entry = _Reader(elf, description + 4)
-    encodings = _encodings(_Reader(elf, description + 4 - entry.fixed("<I")))
+    entry = UnwindReader(elf, description + 4)
+    encodings = encodings_in(UnwindReader(elf, description + 4 - entry.fixed("<I")))
     if encodings.get("L", _OMIT) == _OMIT:
         return None
     start = entry.encoded(encodings.get("R", 0))
@@ -109,7 +56,7 @@ def _pad_in(elf: Elf, description: int, address: int) -> int | None:
     if address >= start + size or not (tables := entry.encoded(encodings["L"])):
         return None
 
-    sites = _Reader(elf, tables)
+    sites = UnwindReader(elf, tables)
     pads = start if (encoding := sites.fixed("B")) == _OMIT else sites.encoded(encoding)
     if sites.fixed("B") != _OMIT:
         sites.number()  # the way to the types that are caught
