@@ -140,6 +140,32 @@ def test_threads():
     )
 
 
+def test_a_waiting_thread_has_the_memory_of_the_crash_only_at_its_time():
+    known, unknown = ("print counter", r"= \d+"), ("print counter", "Cannot access memory")
+    waiting, crashing = "thread 3", "thread 1"
+    check(
+        tour("threads", **VALUES),
+        *(waiting, known, crashing, "reverse-stepi", waiting, unknown),
+        *(crashing, "stepi", waiting, known),
+        *("tbreak leaf", ("reverse-continue", "Thread 1 hit"), waiting, unknown),
+        *(("continue", "SIGSEGV"), waiting, known),
+        *("reverse-stepi", unknown, crashing, known),
+    )
+
+
+def test_thread_local_variables_are_those_of_the_core():
+    check(
+        tour("threads", **VALUES),
+        ("print own", "= 7\n"),
+        "thread 3",
+        ("print own", "= 2\n"),
+        "reverse-stepi",
+        ("print own", "Cannot find thread-local storage"),
+        "stepi",
+        ("print own", "= 2\n"),
+    )
+
+
 def test_signal_handlers():
     handler = "<signal handler called>"
     start = check(

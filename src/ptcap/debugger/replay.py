@@ -11,6 +11,7 @@ from ptcap.debugger import marks, notes
 from ptcap.debugger.images.libraries import Libraries
 from ptcap.debugger.motion.track import Track
 from ptcap.debugger.motion.travel import BEGINNING, END, Stop, Travel
+from ptcap.debugger.state import thread_locals
 from ptcap.debugger.state.code import read_code, read_constants
 from ptcap.debugger.state.crash import Death
 from ptcap.debugger.state.frames import Frames
@@ -94,6 +95,10 @@ class Replay:
         known = self.death.registers(track, position) or self._known(track, position).registers
         return {**known, "rip": track.address(position)}
 
+    def has_memory(self, track: Track, position: int) -> bool:
+        """A thread that waits is at its end long before the crash, while others still write."""
+        return self.death.has_memory(track, position) and self.travel.is_at_end(self._last_tid)
+
     def read(self, tid: int, address: int, size: int) -> bytes:
         """As much from the start as is known."""
         libraries = self.libraries
@@ -107,12 +112,23 @@ class Replay:
         if self.track(tid).is_empty:
             return read_constants(libraries, address, size)
         track, position = self.place(tid)
-        if self.death.has_memory(track, position):
+        if self.has_memory(track, position):
             data = self.death.read(address, size)
         else:
             data = self._known(track, position).read(address, size)
         data = data or read_code(libraries, track, position, address, size)
         return data or read_constants(libraries, address, size)
+
+    def thread_locals(self, tid: int, link: int) -> int | None:
+        """Where a thread has those of the library at this place in the loader's list."""
+        base, library = self.registers(tid).get("fs_base"), self.libraries.linked_at(link)
+        if not base or not library:
+            return None
+        if library == self.libraries.main:
+            distance = thread_locals.of_program(library.file.elf)
+        else:
+            distance = thread_locals.of_library(library, self.death.read)
+        return None if distance is None else base + distance
 
     def step(self, tid: int, forward: bool, within: range = range(0)) -> Event:
         stop = self.destination or self.travel.step(self.place(tid)[0], forward, within)

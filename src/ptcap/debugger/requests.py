@@ -81,7 +81,7 @@ class Requests:
         calls = track.calls(position)
         call = self._replay.recorded.call(track, position, len(calls) - 1) if len(calls) else None
         return {
-            "has_memory": self._replay.death.has_memory(track, position),
+            "has_memory": self._replay.has_memory(track, position),
             "doubt": notes.doubt(track, position),
             "call": printable(notes.call(call)) if call else "",
         }

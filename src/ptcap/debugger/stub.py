@@ -54,6 +54,7 @@ class Stub:
             "qC": lambda _: f"QC{self._id(self._current)}",
             "qfThreadInfo": lambda _: "m" + ",".join(map(self._id, replay.tids)),
             "qThreadExtraInfo": self._describe,
+            "qGetTLSAddr": self._thread_local,
             "H": self._select,
             "g": self._registers,
             "m": self._memory,
@@ -112,6 +113,11 @@ class Stub:
         address, size = (int(number, 16) for number in text.split(","))
         data = self._replay.read(self._read_from, address, min(size, _LONGEST_READ))
         return data.hex() or _REFUSED
+
+    def _thread_local(self, text: str) -> str:
+        thread, offset, link = text.split(",")
+        start = self._replay.thread_locals(self._tid(thread) or self._current, int(link, 16))
+        return _REFUSED if start is None else f"{start + int(offset, 16):x}"
 
     def _breakpoint(self, text: str, change: Callable[[int], None]) -> str:
         kind, address, _ = text.split(",", 2)

@@ -14,6 +14,7 @@
 extern "C" {
 volatile long sink;
 long counter = 5;
+alignas(64) __thread int own = 7;
 extern const char greeting[] = "read only";
 
 static inline __attribute__((always_inline)) void inlined(long value)
@@ -81,6 +82,7 @@ int ends[2];
 void *worker(void *number)
 {
     char byte;
+    own = (long)number;
     for (int turn = 0; turn < 20000; turn++)
         fibonacci(1);
     leaf((long)number); // in worker

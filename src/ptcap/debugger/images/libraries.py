@@ -156,6 +156,12 @@ class Libraries:
             names += name + b"\0"
         return data + names + bytes(8)
 
+    def linked_at(self, link: int) -> Library | None:
+        """By the address of its entry in `link_map`."""
+        linked = [self.main, None, *(library for library in self.shown if library != self.main)]
+        number = (link - self.R_DEBUG - _R_DEBUG.size) // _LINK.size
+        return linked[number] if 0 <= number < len(linked) else None
+
     @cached_property
     def _marks_path(self) -> Path:
         area = Area(".text", marks.CODE, len(marks.CODE_BYTES))

@@ -59,6 +59,11 @@ class Travel:
         position = _after(track, place.moment) if place.position is None else place.position
         return max(min(position, track.last), track.first)
 
+    def is_at_end(self, tid: int) -> bool:
+        """Not if it was brought to an earlier time, even though it ran no more after that."""
+        moment, position, _ = self._places.get(tid, _Place(END))
+        return moment == END if position is None else position == self._track_of(tid).last
+
     def begin_command(self, track: Track, depth: int, goals: Iterable[int], forward: bool) -> None:
         """`goals` are the breakpoints that gdb has set for the frame at `depth`."""
         self._commanded, self._goals = track.tid, {}
