@@ -10,16 +10,26 @@ from ptcap import decode
 from ptcap.debugger.programs import choose
 from ptcap.decode.following import SessionContext
 from ptcap.decode.stacks.trails import Trails
-from tests.debugger.driving import check, drive, frames
+from tests.debugger.driving import check, drive, frames, gdb
 from tests.decode.machine import Machine
 from tests.decode.per_cpu import original, replay, run_one
 from tests.decode.pt_model import Habits, Tracer
 from tests.decode.sessions import TSC, Recording
+from tests.support import ptcap_command
 
 
 def with_gaps(path):
     habits = Habits(returns_across_psb=True, psb_period=64)
     return Machine(1, habits, ("overflows", "interrupts")).run(6000).session(path)
+
+
+def test_32_bit_code_is_refused(tmp_path):
+    start = "0282" * 8 + "9902" + "7d" + "001000000000" + "0223"  # PSB+, in 32-bit mode at 0x1000
+    stop = "01"  # TIP.PGD, at the jump
+    recording = Recording(tmp_path / "s", config=0).code(0x1000, bytes.fromhex("4090ffe0"))
+    session = recording.trace(bytes.fromhex(start + stop)).session()
+    done = ptcap_command("gdb", session.path, "--gdb", gdb(), "--", "-nx", "-batch", status=1)
+    assert "only 64-bit programs" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_threads_that_share_cpus(tmp_path):
