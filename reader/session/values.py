@@ -171,6 +171,12 @@ class ThreadValues:
             places += (Place(block, offset) for offset in found)
         return places
 
+    def newest_calls(self, functions: Sequence[int]) -> Iterator[tuple[Place, int]]:
+        """The entries of these functions, each with its function, from the last one back."""
+        for block in reversed(range(self.blocks)):
+            entries = [(at, number) for number in functions for at in self._pairs(block, number)[1]]
+            yield from ((Place(block, at), number) for at, number in sorted(entries, reverse=True))
+
     def last_call(self, function: int) -> Place | None:
         for block in reversed(range(self.blocks)):
             if offsets := self._pairs(block, function)[1]:

@@ -13,12 +13,14 @@ from ptcap.reader.session import layout
 from ptcap.text import plural
 
 if TYPE_CHECKING:
+    from ptcap.answers.calls.by_value import HeapBlock
     from ptcap.answers.crash import CrashSite
     from ptcap.decode import ValueCall
     from ptcap.reader import Session
 
 LISTED_FRAMES = 16
 CRASH_CALLS, CRASH_VALUES = 4, 2
+CRASH_BLOCKS = 50_000  # of each thread's newest, which are searched without being asked
 _LOWEST_POINTER = 1 << 16
 _GENERAL = ("rdi", "rsi", "rax", "rbx", "rcx", "rdx", "rbp", *(f"r{n}" for n in range(8, 16)))
 
@@ -29,12 +31,14 @@ class Answer(NamedTuple):
     calls: list[ValueCall]
     has_more: bool
     remark: str = ""
+    block: HeapBlock | None = None  # that the value lies inside: the calls are those of its start
 
 
 def ask(session: Session, text: str, count: int, tid: int | None) -> Answer:
     """A register and `address` are those of the crash, and are looked for in its process."""
     if (value := _literal(text)) is not None:
-        return _answer(session, value, None, count, None, tid)
+        exact = _answer(session, value, None, count, None, tid)
+        return _or_inside(session, exact, count, None, tid)
     crash = next((c for c in session.crashes if tid and c.tid == tid), session.crash)
     known = {**(crash.registers or {}), "address": crash.address} if crash else {}
     if not crash or (held := known.get(name := text.removeprefix("$").lower())) is None:
@@ -42,7 +46,8 @@ def ask(session: Session, text: str, count: int, tid: int | None) -> Answer:
             f"{text!r} is not a number, nor anything that is known of a crash in this session",
             remedy=f"give one such as 0x55d0c0de12a0 or rdi, or for a string '\"{text}\"'",
         )
-    return _answer(session, held, name, count, crash.pid, tid)
+    exact = _answer(session, held, name, count, crash.pid, tid)
+    return _or_inside(session, exact, count, crash.pid, tid)
 
 
 def of_crash(session: Session, site: CrashSite) -> list[Answer]:
@@ -54,13 +59,15 @@ def of_crash(session: Session, site: CrashSite) -> list[Answer]:
     used = site.operands.registers if site.operands else {}
     given = pointers_given(session, site.thread.tid, site.thread.stack) if site.thread else {}
     others = {name: registers[name] for name in _GENERAL if name in registers}
-    tried: set[int] = set()
+    pid, tried = site.crash.pid, set[int]()
     found: list[Answer] = []
     for held, remark in (used, ""), (given, ""), (others, ", which the instruction did not use"):
         for name, value in held.items():
             if value >= _LOWEST_POINTER and value not in tried and len(found) < CRASH_VALUES:
                 tried.add(value)
-                answer = _answer(session, value, name, CRASH_CALLS, site.crash.pid, None)
+                answer = _answer(session, value, name, CRASH_CALLS, pid, None)
+                if held is not others and name != "rsp":
+                    answer = _or_inside(session, answer, CRASH_CALLS, pid, None, CRASH_BLOCKS)
                 found += (
                     [answer._replace(remark=remark * bool(site.operands))] if answer.calls else []
                 )
@@ -73,14 +80,21 @@ def lines(session: Session, answer: Answer) -> list[str]:
     from ptcap.cli._values import values_text
     from ptcap.reader.session.values import value_text
 
-    value, name, calls, has_more, remark = answer
+    value, name, calls, has_more, remark, block = answer
     is_pointer = isinstance(value, int) and (value >= _LOWEST_POINTER or name)
     subject = f"{value:#x}" if is_pointer else value_text(value)
     subject += f" ({name} at the crash{remark})" if name else ""
     if not calls:
         return [f"no recorded call took or returned {subject}"]
     which = f"the last {plural(len(calls), 'call')}" if has_more else "the calls"
-    found = [f"{which} that took or returned {subject}, oldest first"]
+    found = []
+    if block:
+        found.append(
+            f"{subject} is at offset {int(value) - block.start:,} inside the last recorded block "
+            f"that held it, of {plural(block.size, 'byte')}"
+        )
+        subject = f"that block's start, {block.start:#x}"
+    found.append(f"{which} that took or returned {subject}, oldest first")
     for call in calls:
         process = f" of process {call.pid}" * (call.pid != call.tid)
         found.append(f"  {call.function}{values_text(call)}  in thread {call.tid}{process}")
@@ -110,7 +124,8 @@ def as_json(answer: Answer) -> dict[str, object]:
         for call in answer.calls
     ]
     facts = {"value": answer.value, "held_in": answer.name, "has_earlier_calls": answer.has_more}
-    return {**facts, "calls": calls}
+    block = answer.block and {"start": answer.block.start, "size": answer.block.size}
+    return {**facts, "inside_block": block, "calls": calls}
 
 
 def _answer(
@@ -123,6 +138,25 @@ def _answer(
 ) -> Answer:
     calls = decode.calls_with_value(session, value, last=count and count + 1, pid=pid, tid=tid)
     return Answer(value, name, calls[-count:], 0 < count < len(calls))
+
+
+def _or_inside(
+    session: Session,
+    exact: Answer,
+    count: int,
+    pid: int | None,
+    tid: int | None,
+    most: int | None = None,
+) -> Answer:
+    """Where no call had the pointer itself, those that had the start of its block."""
+    from ptcap.answers.calls.by_value import block_around
+
+    if exact.calls or not isinstance(exact.value, int) or exact.value < _LOWEST_POINTER:
+        return exact
+    if not (block := block_around(session, exact.value, pid, most)):
+        return exact
+    around = _answer(session, block.start, exact.name, count, block.pid, tid)
+    return around._replace(value=exact.value, block=block) if around.calls else exact
 
 
 def _literal(text: str) -> int | float | str | None:

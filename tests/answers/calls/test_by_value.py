@@ -6,6 +6,7 @@ import pytest
 
 import ptcap
 from ptcap import decode
+from ptcap.cli import _value_calls
 from tests.capture.software.helpers import behaviour, record
 from tests.support import build, ptcap_command
 
@@ -32,6 +33,23 @@ def test_history_says_who_freed_the_pointer_that_was_used(freed):
     assert stacks == [["malloc", "use_after_free"], ["free", "drop"]]
     said = ptcap_command("history", freed.path, "--value", found["held_in"], "-n", 1).stdout
     assert (f"free({pointer:#x})" in said, "malloc(" in said) == (True, False)
+
+
+def test_a_pointer_inside_a_block_finds_the_calls_of_its_start():
+    program = build("answers/inside_blocks.c", "-O0")
+    session = record([program], values=["malloc", "calloc", "realloc", "free"])
+    small, zeros, grown, large = (int(word, 16) for word in session.stdout.split())
+    said = ptcap_command("history", session.path).stdout
+    assert "at offset 5,000 inside the last recorded block that held it, of 1,048,576 bytes" in said
+    assert f"free({large:#x})" in said
+    for start, size in (small, 40), (zeros, 300), (grown, 5000):
+        last, beyond = (
+            _value_calls.as_json(_value_calls.ask(session, hex(start + offset), 4, None))
+            for offset in (size - 1, size)
+        )
+        assert last["inside_block"] == {"start": start, "size": size}
+        assert (last["value"], last["calls"][-1]["result"]) == (start + size - 1, start)
+        assert (beyond["inside_block"], beyond["calls"]) == (None, [])
 
 
 def test_a_second_free_shows_the_first():

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.decode.call_values import CallValues
 from ptcap.decode.stacks.cursor import Cursor, Position
 from ptcap.errors import UsageError
 from ptcap.reader.session.value_search import Found, Sought, ValueSearch
-from ptcap.reader.session.values import Pointer, thread_values
+from ptcap.reader.session.values import Place, Pointer, ThreadValues, Watched, thread_values
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
 
     from ptcap.decode.stacks.places import Frame
     from ptcap.reader import Session
+
+_SIZES = {"malloc": (0,), "calloc": (0, 1), "realloc": (1,)}  # the arguments to multiply
+
+
+class HeapBlock(NamedTuple):
+    pid: int
+    start: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -59,13 +68,27 @@ def calls_with_value(
     if last < 0:
         raise UsageError("the number of calls to list is negative", remedy="give 0 for all")
     calls: list[tuple[int, ValueCall]] = []
-    for own_pid, own_tid in dict.fromkeys((thread.pid, thread.tid) for thread in session.threads):
-        if pid in (None, own_pid) and tid in (None, own_tid):
-            recorded = thread_values(session, own_tid, values.watched)
-            search = ValueSearch(recorded, values.watched, value)
-            found = sorted(islice(search.newest_first(), last or None), key=lambda f: f.place)
-            calls += _placed(session, values, (own_pid, own_tid), found, sources)
+    for thread, recorded in _threads(session, values, pid, tid):
+        search = ValueSearch(recorded, values.watched, value)
+        found = sorted(islice(search.newest_first(), last or None), key=lambda f: f.place)
+        calls += _placed(session, values, thread, found, sources)
     return [call for _, call in sorted(calls, key=lambda pair: pair[0])][-last:]
+
+
+def block_around(
+    session: Session, address: int, pid: int | None, most: int | None = None
+) -> HeapBlock | None:
+    """The last recorded one that held it, of each thread's `most` newest."""
+    values, blocks = CallValues(session), []
+    for thread, recorded in _threads(session, values, pid, None):
+        for place, start, size in islice(_allocations(recorded, values.watched), most):
+            if start <= address < start + size:
+                calls = ValueSearch(recorded, values.watched, start).newest_first()
+                own = [*islice((call for call in calls if call.place == place), 1)]
+                time = _placed(session, values, thread, own, False)[0][0] if own else 0
+                blocks.append((time, HeapBlock(thread[0], start, size)))
+                break
+    return max(blocks)[1] if blocks else None
 
 
 def pointers_given(session: Session, tid: int, stack: Sequence[Frame]) -> dict[str, int]:
@@ -80,6 +103,27 @@ def pointers_given(session: Session, tid: int, stack: Sequence[Frame]) -> dict[s
     known = recorded.values(number, last) if last else None
     arguments = enumerate(known.arguments if known else (), 1)
     return {f"argument {n} of {name}": int(a) for n, a in arguments if isinstance(a, Pointer)}
+
+
+def _threads(
+    session: Session, values: CallValues, pid: int | None, tid: int | None
+) -> Iterator[tuple[tuple[int, int], ThreadValues]]:
+    for own_pid, own_tid in dict.fromkeys((thread.pid, thread.tid) for thread in session.threads):
+        if pid in (None, own_pid) and tid in (None, own_tid):
+            yield (own_pid, own_tid), thread_values(session, own_tid, values.watched)
+
+
+def _allocations(
+    recorded: ThreadValues, watched: Sequence[Watched]
+) -> Iterator[tuple[Place, int, int]]:
+    """Newest first: the record, start and size of each block, where both were recorded."""
+    allocators = [number for number, one in enumerate(watched) if one.function in _SIZES]
+    for place, number in recorded.newest_calls(allocators):
+        if values := recorded.values(number, place):
+            factors, given = _SIZES[watched[number].function], enumerate(values.arguments)
+            sizes = [size for n, size in given if n in factors and isinstance(size, int)]
+            if isinstance(values.result, int) and values.result and len(sizes) == len(factors):
+                yield place, values.result, math.prod(sizes)
 
 
 def _placed(
