@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptcap.answers.history import TAIL, Step, ThreadHistory, history, history_until
+from ptcap.decode import _native as native
 from ptcap.decode import x86
 from ptcap.decode.following import SessionContext
 from ptcap.decode.stacks.places import Places
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 _FAULTS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")  # the others come after their instruction
 _CODE_SEGMENT_64 = 0x33
+_LONGEST_LOOP, _LONGEST_BLOCK = 256, 1024  # in blocks, and in bytes
+
+SILENT_LOOP = "a loop or recursion with no condition leaves no trace, so its turns here are missing"
 
 
 class Operands(NamedTuple):
@@ -35,6 +39,7 @@ class CrashSite(NamedTuple):
     is_guess: bool  # whether that is the thread that crashed
     is_at_fault: bool
     operands: Operands | None
+    is_in_silent_loop: bool = False
 
 
 def crash_site(
@@ -65,7 +70,26 @@ def crash_site(
         # With --filter or after a gap, the trace stops short of it.
         is_at_fault &= stopped is not None and stopped.place.address == rip
         operands = _operands(session, crash, rip, thread if is_at_fault else None)
-    return CrashSite(crash, thread, is_guess, is_at_fault, operands)
+    is_looping = False
+    if thread and (last := thread.interrupted):
+        context = SessionContext(session)
+        is_looping = is_in_silent_loop(context, thread.pid, thread.time, last.place.address)
+    return CrashSite(crash, thread, is_guess, is_at_fault, operands, is_looping)
+
+
+def is_in_silent_loop(context: SessionContext, pid: int, time: int | None, address: int) -> bool:
+    """Whether direct jumps and calls alone lead back here. They leave no packets to count."""
+    start = address
+    for turn in range(_LONGEST_LOOP):
+        region, base = context.memory.locate(pid, time, start % (1 << 64))
+        code = region.code[start - base : start - base + _LONGEST_BLOCK]
+        lengths, ending, distance = x86.scan_block(code, len(code), 64)
+        if turn and start <= address < start + sum(lengths):
+            return True
+        if not lengths or ending not in (native.ENDS_JUMP, native.ENDS_CALL, native.ENDS_FALL):
+            break
+        start += sum(lengths) if ending == native.ENDS_FALL else distance
+    return False
 
 
 def _reaches(session: Session, tail: int | None) -> list[int | None]:

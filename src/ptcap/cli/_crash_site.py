@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ptcap.answers.crash import CrashSite, crash_site
+from ptcap.answers.crash import SILENT_LOOP, CrashSite, crash_site
 from ptcap.cli import _decoding, _stacks, _value_calls
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def site_lines(site: CrashSite, most_frames: int, instructions: bool) -> list[st
         used += [f"memory at {address:#x}" for address in operands.addresses]
         which = f"`{step.text}`" if step.target else "it"
         lines += [f"  {which} used {', '.join(used)}"] if used else []
-    return ["", title, *lines]
+    return ["", title, *lines, *[f"  ({SILENT_LOOP})"] * site.is_in_silent_loop]
 
 
 def site_json(session: Session, site: CrashSite) -> dict[str, object]:
@@ -48,6 +48,7 @@ def site_json(session: Session, site: CrashSite) -> dict[str, object]:
         "thread": site.thread and _stacks.thread_json(site.thread),
         "is_thread_a_guess": site.is_guess,
         "is_thread_at_fault": site.is_at_fault,
+        "is_in_silent_loop": site.is_in_silent_loop,
         "instruction": operands and _stacks.step_json(operands.instruction),
         "registers_used": operands and operands.registers,
         "addresses_used": operands and operands.addresses,

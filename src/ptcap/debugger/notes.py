@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ptcap.answers.crash import SILENT_LOOP, is_in_silent_loop
 from ptcap.reader.session.values import value_text
 
 if TYPE_CHECKING:
@@ -34,7 +35,10 @@ def welcome(track: Track, death: Death, is_crashed: bool) -> list[str]:
         lines.append("The trace has the path and the call stacks, but no variables.")
     if track.context.session.config.filter:
         lines.append("What ran outside --filter was not recorded, and is passed over.")
-    return [*filter(None, lines), "Try bt, reverse-next, reverse-continue, or `help ptcap`."]
+    # gdb steps by lines only within a function, which a jump to nowhere has left.
+    here = track.context.memory.join(track.pid, track.time(track.last), track.address(track.last))
+    step = "reverse-next" if here.code else "reverse-stepi"
+    return [*filter(None, lines), f"Try bt, {step}, reverse-continue, or `help ptcap`."]
 
 
 def crash(crash: Crash) -> str:
@@ -69,6 +73,10 @@ def doubt(track: Track, position: int) -> str:
         return "The call stack here is a guess: a stack was switched or unwound."
     if edge > track.first and any(0 < frame.began <= edge for frame in frames):
         return "The outer frames here are from before a gap in the trace, and may be wrong."
+    if position == track.total and is_in_silent_loop(
+        track.context, track.pid, track.time(position), track.address(position)
+    ):
+        return f"The call stack may lack frames: {SILENT_LOOP}."
     return ""
 
 

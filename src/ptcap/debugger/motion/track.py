@@ -89,14 +89,14 @@ class Track:
         ]
         self.first, end = (own[0][0], own[-1][1]) if own else (0, 0)
         self.is_empty = not own
-        self.last = end if end == self.total and self._ending[0] else end - 1
+        self.last = end if end == self.total and self._ending[0] is not None else end - 1
         self.gaps = sorted(count for count in trail.gaps if self.first < count <= self.last)
         self.calls = lru_cache(_REMEMBERED)(self._calls)
         self._block = lru_cache(_REMEMBERED)(trail.block_at)
 
     def address(self, position: int) -> int:
         if position == self.total:
-            return self._ending[0]
+            return self._ending[0] or 0
         block = self._block(position)
         return block.address + sum(map(len, block.shape.codes[: position - block.instructions]))
 
@@ -173,11 +173,12 @@ class Track:
                 address += len(code)
 
     @cached_property
-    def _ending(self) -> tuple[int, int]:
-        """Where the thread was stopped, or 0, and when."""
+    def _ending(self) -> tuple[int | None, int]:
+        """Where the thread was stopped, which is 0 after a jump to a null pointer, and when."""
         stack = self.trail.stack_at(self.total)
-        is_lost = self.total in self.trail.gaps
-        return 0 if is_lost else stack.last_place()[0], stack.engine.tsc
+        address, has_run = stack.last_place()
+        is_lost = self.total in self.trail.gaps or (has_run and not address)
+        return None if is_lost else address, stack.engine.tsc
 
     def _calls(self, position: int) -> Calls:
         packed = self.trail.stack_at(position).engine.frames()

@@ -65,7 +65,7 @@ class Frames:
             pc, depth = call.return_address, depth - 1
             if call.kind == native.FRAME_HANDLER:
                 next(pairs, None)  # the restorer's
-            if depth < 0 or not pc:
+            if depth < 0 or not (pc or call.kind == native.FRAME_HANDLER):
                 break
         if depth < 0 and not self._is_root(track, calls):
             self._older[track.tid] = [_Real(0, base, registers) for registers, base in pairs]
@@ -91,7 +91,8 @@ class Frames:
         real = self._real.get(track.tid, {}) if self._death.has_memory(track, position) else {}
         depth = innermost = len(calls) - 1
         known: dict[str, int] = {}
-        while depth >= 0 and pc:
+        # A return address of 0 is one that is not known, unless the fault was there.
+        while depth >= 0 and (pc or depth == innermost or known):
             call = calls[called := calls.call_of(depth)]
             base = self.base(track, calls, called)
             registers = (real[called].registers if called in real else {}) | known | {"rip": pc}
@@ -110,10 +111,11 @@ class Frames:
                         registers = kept | {"rip": after} | ({"rsp": base - 8} if kept else {})
                         yield Frame(registers, (base, calls[own].function, call.began), own)
             pc, depth, known = call.return_address, called - 1, {}
-            if call.kind in _INTERRUPTING and pc and not is_moving:
+            if call.kind in _INTERRUPTING and not is_moving:
                 known = self._interrupted(track, called, call.began, pc)
-                context = self._context(kept | known | {"rip": pc})
-                yield Frame({"rip": marks.SIGNAL_RETURN, "rsp": context})
+                if pc or known:
+                    context = self._context(kept | known | {"rip": pc})
+                    yield Frame({"rip": marks.SIGNAL_RETURN, "rsp": context})
         bottom = self._real.get(track.tid, {}).get(0)
         if depth < 0 and bottom and calls.holds(0, bottom.began):
             for _, base, registers in self._older.get(track.tid, []):
