@@ -177,7 +177,9 @@ def _heading(session: Session, profile: Profile) -> list[str]:
     )
     lines = [f"{ran} ({_page.source_of(session)})"]
     if has_waits(session) and not profile.has_time:
-        lines.append("waits in system calls are not counted; `ptcap calls` shows them")
+        lines.append(
+            "waits in system calls are not counted; see `ptcap calls` or `ptcap export perfetto`"
+        )
     if len(profile.threads) > 1:
         threads = sorted(profile.threads, key=lambda thread: -thread.instructions)
         rows = [(f"{t.instructions:,}", f"thread {t.tid}", t.name or "") for t in threads]
