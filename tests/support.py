@@ -10,7 +10,6 @@ import time
 from functools import cache
 from pathlib import Path
 
-import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -98,6 +97,8 @@ def wait_until(condition):
 
 
 def is_alive(process):
+    import psutil  # so that a Python without ptcap can still use `build`
+
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
