@@ -15,6 +15,7 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng  # its CRC-32 is about ten times as fast as zlib's
 
 from ptcap.reader import _native
+from ptcap.reader.page_cache import DropBehind
 
 Bytes = bytes | memoryview
 StrPath = str | os.PathLike[str]
@@ -108,8 +109,9 @@ def copy_regular(source: StrPath, copy: StrPath) -> None:
 class NewFile:
     """A file written from start to end. Writing after `close` opens it again."""
 
-    def __init__(self, path: Path, mode: int = 0o666) -> None:
+    def __init__(self, path: Path, mode: int = 0o666, *, stays_cached: bool = True) -> None:
         self.path = path
+        self._behind = None if stays_cached else DropBehind()
         self.size = 0
         self._crc32 = 0
         self._shared: list[range] | None = []  # ahead of `size`; None once sharing has failed
@@ -136,6 +138,8 @@ class NewFile:
             self._crc32 = zlib_ng.crc32(data[:written], self._crc32)
             self.size += written
             data = data[written:]
+        if self._behind:
+            self._behind.written(descriptor, self.size)
 
     def share(self, source: int, start: int, size: int, offset: int) -> None:
         """The bytes that will be written at `offset` stand in another file, from `start`.

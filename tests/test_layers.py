@@ -24,7 +24,13 @@ LAYERS = [
     ["text", "units", "lazy"],
     ["errors"],
 ]
-READER_LAYERS = [[""], ["build"], ["session"], ["perfdata"], ["files", "model", "problems"]]
+READER_LAYERS = [
+    [""],
+    ["build"],
+    ["session"],
+    ["perfdata"],
+    ["files", "model", "page_cache", "problems"],
+]
 NEVER = {("capture", "answers"), ("capture", "decode")}
 DOOR = ("ptcap.decode", "answers")  # the public names of the answers, each imported on first use
 

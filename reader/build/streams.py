@@ -99,7 +99,7 @@ class StreamWriter:
     def __init__(self, directory: Path, name: str, owner: Owner, ledger: Ledger) -> None:
         self.name = name
         self.owner = owner
-        self.file = NewFile(directory / name)
+        self.file = NewFile(directory / name, stays_cached=False)
         self.segments: list[Segment] = []
         self.problems: list[Problem] = []
         self._ledger = ledger
