@@ -3,6 +3,8 @@ from ptcap.capture.software.translator.unit import Code, Tables
 # native/layout.h explains these.
 SLOT_FLAGS: int
 SLOT_R10: int
+SLOT_R11: int
+RCX_IN_R11: int
 SLOT_TRAP: int
 SLOT_OLD_MASK: int
 SLOT_INDEX: int

@@ -91,7 +91,7 @@ class CountingUnit(Unit):
         budget = 1 if is_checked else _BLOCKS_AT_A_TIME
         ranges = b"".join(struct.pack("<4Q", *part) for part in covered)
         _native.translate(
-            self.tables, (*source, Hooks({}, ())), ip, True, budget, ranges, is_checked
+            self.tables, (*source, Hooks({}, ()), None), ip, True, budget, ranges, is_checked
         )
         return self.used != before
 

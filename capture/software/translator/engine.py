@@ -15,7 +15,7 @@ from ptcap.capture.software.tracing.seccomp import Allowance
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.syscalls import MUNMAP
 from ptcap.capture.software.translator import code_cache
-from ptcap.capture.software.translator._native import SLOT_CALLED, SLOT_IN_KERNEL
+from ptcap.capture.software.translator._native import SLOT_CALLED, SLOT_IN_KERNEL, SLOT_R11
 from ptcap.capture.software.translator.code_cache import CodeCache
 from ptcap.capture.software.translator.library import Library, can_be_shared
 from ptcap.capture.software.translator.recovery import take_entries
@@ -96,6 +96,7 @@ class Translator:
             area.slots[SLOT_CALLED // 8] = read_tsc()  # no page is known to be readable any more
         inside = ptrace.Registers.from_buffer_copy(regs)
         inside.gs_base, inside.rip, thread.changed = area.address, start + offset, True
+        area.slots[SLOT_R11 // 8], inside.r11 = regs.r11, -area.size
         state = InCache(ip, regs.gs_base, [])
         ptrace.set_registers(thread.tid, inside)
         ptrace.resume(thread.tid)

@@ -37,7 +37,7 @@ class At(IntEnum):
     GATED = 9  # the same, and the tracer wants to see that call
     RETURNED = 10  # at that address, just out of the kernel
     WOKEN = 11  # the same, perhaps too early, although no signal has come
-    READING = 12  # like START, logging values. It may have faulted, or made a system call.
+    READING = 12  # like START, reading values or a stub's slot. It may have faulted, or called.
 
 
 _AT = tuple(At)
@@ -160,6 +160,8 @@ def _locate(cache: CodeCache, address: int) -> tuple[Point, int]:
 
 
 def _restore(regs: ptrace.Registers, slots: memoryview, saved: int) -> None:
+    if saved >> layout.RCX_IN_R11 // 8 & 1:
+        regs.rcx = regs.r11
     for slot, name in enumerate(_REGISTERS):
         if saved >> slot & 1:
             setattr(regs, name, slots[slot])

@@ -23,6 +23,10 @@ _READ_TOGETHER = 64 << 10
 _LEAST, _MOST = 1 << 20, 256 << 20
 _TIGHT_EXPANSION, _TIGHT_MOST = 3, 16 << 20
 
+# `jmp [rip + ...]` up to its displacement, with or without `endbr64` and `bnd`.
+_STUBS = tuple(map(bytes.fromhex, ("ff25", "f2ff25", "f30f1efaff25", "f30f1efaf2ff25")))
+_LONGEST_STUB = 11
+
 
 def capacity(code_size: int, *, is_tight: bool) -> int:
     """The addresses that a unit takes in each process."""
@@ -103,7 +107,21 @@ class SharedUnit(Unit):
         start = max(first, edges[index - 1] + (edges[index - 1] in shape.triggers))
         code = code[start - first : edges[index] - first]
         hooks = Hooks({shape.fixed_at + at: recipe for at, recipe in shape.entries}, shape.results)
-        return code_to_translate(code, shape.fixed_at + start, 0, hooks, can_change=False), False
+        is_watched = shape.boundaries or shape.triggers or shape.entries
+        slot_of = None if is_watched else partial(self._slot_of, read)
+        address = shape.fixed_at + start
+        return code_to_translate(code, address, 0, hooks, can_change=False, slot_of=slot_of), False
+
+    def _slot_of(self, read: Read, ip: int) -> int:
+        """If the code at `ip` only jumps through a slot, the address of that, or else 0."""
+        place = ip - self.shape.fixed_at
+        if not _pages(read, place, _LONGEST_STUB).startswith(_STUBS):
+            return 0
+        code = self._keep_page(read, place & -PAGE)[place % PAGE :][:_LONGEST_STUB]
+        for stub in _STUBS:
+            if code.startswith(stub) and len(code) >= (size := len(stub) + 4):
+                return ip + size + int.from_bytes(code[len(stub) : size], "little", signed=True)
+        return 0
 
     def _keep_page(self, read: Read, offset: int) -> bytes:
         if offset not in self.pages and (page := _pages(read, offset, PAGE)):

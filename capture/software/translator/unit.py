@@ -19,7 +19,7 @@ Tables = tuple[mmap.mmap, bytearray, bytearray]
 
 # A decoder, the kind of each of its codes, its bytes and their address; since when decoders know
 # them, or a function that tells this for a block of some size; `may_store`, if they can change;
-# and the values to log.
+# the values to log; and `slot_of`, if branches may be taken through stubs.
 Code = tuple[
     "Decoder",
     bytes,
@@ -28,6 +28,7 @@ Code = tuple[
     int | Callable[[int], int],
     "Callable[[Instruction], bool] | None",
     Hooks,
+    Callable[[int], int] | None,
 ]
 
 _HEADER = struct.Struct("<40xIIQQII")  # struct header: mask, kind, start, size, used, entries
@@ -90,7 +91,13 @@ CodeAt = Callable[[int, bool], tuple[Code, bool] | None]
 
 
 def code_to_translate(
-    code: bytes, address: int, born: int | Callable[[int], int], hooks: Hooks, *, can_change: bool
+    code: bytes,
+    address: int,
+    born: int | Callable[[int], int],
+    hooks: Hooks,
+    *,
+    can_change: bool,
+    slot_of: Callable[[int], int] | None = None,
 ) -> Code:
     """A recording that finds all its code translated never imports the decoder."""
     from iced_x86 import Decoder
@@ -98,4 +105,5 @@ def code_to_translate(
     from ptcap.capture.software.code.instructions import TRANSLATOR_KINDS, may_store
 
     decoder = Decoder(64, code)
-    return decoder, TRANSLATOR_KINDS, code, address, born, may_store if can_change else None, hooks
+    stores = may_store if can_change else None
+    return decoder, TRANSLATOR_KINDS, code, address, born, stores, hooks, slot_of

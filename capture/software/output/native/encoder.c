@@ -6,7 +6,8 @@
 
 #define NO_IP 0x5555555555555555 /* which no address is near */
 
-#define TNT_BATCH 42       /* outcomes gathered before any is written: seven full packets */
+#define TNT_BATCH 42 /* outcomes gathered before any is written: seven full packets */
+#define TNT_FULL (1ull << TNT_BATCH)
 #define MOST_PER_ENTRY 256 /* bytes of packets */
 
 /* So many bytes end on a multiple of 8, as perf's records do: the next can then be aligned. */
@@ -100,6 +101,11 @@ HOT void add_outcomes(struct state *s, unsigned count, unsigned outcomes)
     s->tnt = s->tnt << count | outcomes;
 }
 
+HOT void add_path(struct state *s, uint32_t word)
+{
+    add_outcomes(s, (uint8_t)word >> 1 & 7, word & 1);
+}
+
 HOT void add_rounds(struct state *s, uint32_t word)
 {
     unsigned count = word >> 24 < MOST_OF_ROUNDS ? word >> 24 : MOST_OF_ROUNDS;
@@ -109,15 +115,16 @@ HOT void add_rounds(struct state *s, uint32_t word)
 
 HOT void push_return(struct encoder *e, struct state *s, uint64_t address)
 {
-    e->returns[++s->return_top % RETURN_DEPTH] = address;
-    s->return_count += s->return_count < RETURN_DEPTH;
+    e->returns[++s->return_top] = address;
+    if (UNLIKELY(++s->return_count > RETURN_DEPTH))
+        s->return_count = RETURN_DEPTH;
 }
 
 /* Whether the return goes where decoders expect. If not, nothing on their stack is trusted. */
 HOT bool pop_return(const struct encoder *e, struct state *s)
 {
-    if (!e->compress_returns || !s->return_count ||
-        e->returns[s->return_top-- % RETURN_DEPTH] != s->ip) {
+    if (UNLIKELY(!e->compress_returns || !s->return_count ||
+                 e->returns[s->return_top--] != s->ip)) {
         s->return_count = 0;
         return false;
     }
@@ -137,7 +144,7 @@ HOT unsigned take_branch(struct encoder *e, struct state *s, const uint8_t *entr
     uint64_t after = s->ip + length_of(word);
 
     if (kind == LOG_NEAR) {
-        s->ip += (int32_t)word >> 8;
+        s->ip += (int64_t)(int32_t)word >> 8;
         return NEAR_SIZE;
     }
     if (is_call(kind)) {
@@ -164,7 +171,7 @@ HOT void put_target(const struct encoder *e, struct state *s, bool is_return)
 HOT void put_target_with_pointer(struct encoder *e, struct state *s, struct job *job, unsigned kind,
                                  uint32_t pointer)
 {
-    if (kind == LOG_RETURN && is_regular_return(s->call, s->ip, pointer)) {
+    if (kind == LOG_RETURN && LIKELY(is_regular_return(s->call, s->ip, pointer))) {
         s->call--;
         put_target(e, s, true);
         return;
@@ -173,7 +180,7 @@ HOT void put_target_with_pointer(struct encoder *e, struct state *s, struct job 
     uint64_t offset = e->written + (s->out - job->packets);
 
     if (kind == LOG_RETURN ||
-        (kind == LOG_INDIRECT && !is_regular_jump(s->call, offset, pointer))) {
+        (kind == LOG_INDIRECT && UNLIKELY(!is_regular_jump(s->call, offset, pointer)))) {
         note_irregular(&job->pointers, e->calls, s->call, offset, pointer);
         s->call = e->calls;
         s->return_count = kind == LOG_RETURN ? 0 : s->return_count;
@@ -183,7 +190,7 @@ HOT void put_target_with_pointer(struct encoder *e, struct state *s, struct job 
 
 HOT void put_tnt_batch(struct state *s)
 {
-    if (UNLIKELY(s->tnt >> TNT_BATCH))
+    if (UNLIKELY(s->tnt >= TNT_FULL))
         put_full_tnts(s, TNT_BATCH / 6);
 }
 
@@ -217,7 +224,7 @@ static void follow(struct encoder *e, struct job *job, const uint8_t *entry)
     unsigned kind = kind_of(word);
 
     if (s->enabled)
-        add_outcomes(s, word >> 1 & 7, word & 1);
+        add_path(s, word);
     if (kind <= LOG_RETURN) {
         follow_branch(e, job, entry);
     } else if (kind == LOG_RESUME) {
@@ -293,6 +300,22 @@ HOT unsigned take_plain_values(struct encoder *e, struct state *s, struct job *j
     return size;
 }
 
+/* A branch of a kind that is known where this is inlined. */
+HOT unsigned take_usual(struct encoder *e, struct state *s, struct job *job, const uint8_t *entry,
+                        unsigned kind, bool has_values)
+{
+    uint32_t pointer = kind == LOG_NEAR ? 0 : pointer_of(entry, kind);
+
+    if (has_values && is_call(kind))
+        set_waiting(job->values.state, pointer, false);
+    add_path(s, get32(entry));
+    unsigned size = take_branch(e, s, entry, kind);
+
+    if (kind >= LOG_INDIRECT)
+        put_target_with_pointer(e, s, job, kind, pointer);
+    return size;
+}
+
 /* The hot loop: the usual branches of a thread that is all being traced, until a PSB is due. */
 HOT void follow_usual(struct encoder *e, struct job *job, bool has_values)
 {
@@ -304,51 +327,38 @@ HOT void follow_usual(struct encoder *e, struct job *job, bool has_values)
         out_end = job->packets_end - MOST_PER_ENTRY;
     if (log_end - log > (room_for_calls(e) - 2) * NEAR_CALL_SIZE)
         log_end = log + (room_for_calls(e) - 2) * NEAR_CALL_SIZE;
-    while (log <= log_end && s.out < out_end) {
+    if (s.out >= out_end)
+        log_end = log - 1;
+    while (log <= log_end) {
         uint32_t word = get32(log);
-        unsigned kind = kind_of(word);
+        unsigned size;
 
-        if (__builtin_expect(kind == LOG_NEAR, 1)) {
-            add_outcomes(&s, word >> 1 & 7, word & 1);
-            log += take_branch(e, &s, log, LOG_NEAR);
-            put_tnt_batch(&s);
-            continue;
-        }
-        if (has_values && kind == LOG_VALUES) {
-            unsigned size = take_plain_values(e, &s, job, log, log_end);
-
-            if (!size)
-                break;
-            log += size;
-            continue;
-        }
-        if (kind > LOG_RETURN) {
-            if (kind != LOG_ROUNDS)
-                break;
+        if (LIKELY(is_kind(word, LOG_NEAR))) {
+            log += take_usual(e, &s, job, log, LOG_NEAR, has_values);
+            if (LIKELY(s.tnt < TNT_FULL))
+                continue; /* with nothing written */
+        } else if (is_kind(word, LOG_INDIRECT)) {
+            log += take_usual(e, &s, job, log, LOG_INDIRECT, has_values);
+        } else if (is_kind(word, LOG_RETURN)) {
+            log += take_usual(e, &s, job, log, LOG_RETURN, has_values);
+        } else if (is_kind(word, LOG_INDIRECT_CALL)) {
+            log += take_usual(e, &s, job, log, LOG_INDIRECT_CALL, has_values);
+        } else if (is_kind(word, LOG_NEAR_CALL)) {
+            log += take_usual(e, &s, job, log, LOG_NEAR_CALL, has_values);
+        } else if (is_kind(word, LOG_ROUNDS)) {
             add_rounds(&s, word);
             log += NEAR_SIZE;
-            put_tnt_batch(&s);
-            continue;
-        }
-        if (has_values && is_call(kind))
-            set_waiting(job->values.state, pointer_of(log, kind), false);
-        add_outcomes(&s, word >> 1 & 7, word & 1);
-        if (kind == LOG_INDIRECT) {
-            take_branch(e, &s, log, LOG_INDIRECT);
-            put_target_with_pointer(e, &s, job, LOG_INDIRECT, pointer_of(log, kind));
-            log += LONG_SIZE;
-        } else if (kind == LOG_NEAR_CALL) {
-            log += take_branch(e, &s, log, LOG_NEAR_CALL);
-        } else if (kind == LOG_RETURN) {
-            take_branch(e, &s, log, LOG_RETURN);
-            put_target_with_pointer(e, &s, job, LOG_RETURN, pointer_of(log, kind));
-            log += LONG_SIZE;
+        } else if (kind_of(word) < LOG_INDIRECT) {
+            log += take_usual(e, &s, job, log, kind_of(word), has_values);
+        } else if (has_values && is_kind(word, LOG_VALUES) &&
+                   (size = take_plain_values(e, &s, job, log, log_end))) {
+            log += size;
         } else {
-            log += take_branch(e, &s, log, kind);
-            if (kind == LOG_INDIRECT_CALL)
-                put_ip(&s, TIP);
+            break;
         }
         put_tnt_batch(&s);
+        if (UNLIKELY(s.out >= out_end))
+            break;
     }
     job->log = log;
     e->state = s;

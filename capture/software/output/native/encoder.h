@@ -22,7 +22,8 @@ struct state {
     bool enabled; /* whether decoders take it to be: PacketEn */
     uint64_t ip, last_ip;
     uint64_t tnt; /* branch outcomes not yet written, below a stop bit, as in a packet */
-    unsigned return_top, return_count;
+    uint8_t return_top;
+    unsigned return_count;
     uint8_t *out;
     struct call *call; /* the newest in `calls` */
 };
@@ -32,9 +33,9 @@ struct encoder {
     bool timed, compress_returns, filtered;
     struct state state;
     uint64_t time;
-    uint64_t written;  /* bytes of packets before this job's */
-    uint64_t next_psb; /* counted the same way */
-    uint64_t returns[RETURN_DEPTH];
+    uint64_t written;       /* bytes of packets before this job's */
+    uint64_t next_psb;      /* counted the same way */
+    uint64_t returns[256];  /* a ring */
     size_t depth, capacity; /* of `calls`, between jobs */
     struct call calls[];
 };

@@ -83,6 +83,11 @@ static inline unsigned kind_of(uint32_t word)
     return word >> 4 & 15;
 }
 
+static inline bool is_kind(uint32_t word, unsigned kind)
+{
+    return (word & 0xf0) == kind << 4;
+}
+
 static inline bool is_call(unsigned kind)
 {
     return kind == LOG_NEAR_CALL || kind == LOG_FAR_CALL || kind == LOG_INDIRECT_CALL;

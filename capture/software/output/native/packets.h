@@ -13,6 +13,7 @@ enum { IP_FULL = 6 }; /* the forms 1 to 3 hold the low 2, 4 and 6 bytes */
 #define PSBEND 0x2302
 
 #define HOT static inline __attribute__((always_inline))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 /* Writes the low `size` bytes of `value`. There is always room for all eight. */
@@ -36,10 +37,10 @@ HOT void put_full_tnts(struct state *s, unsigned packets)
 
 HOT void put_tnt(struct state *s)
 {
-    while (UNLIKELY(s->tnt >> 7))
+    while (UNLIKELY(s->tnt >= 1 << 7))
         put_full_tnts(s, 1);
     *s->out = s->tnt << 1;
-    s->out += s->tnt != NO_OUTCOMES;
+    s->out += s->tnt > NO_OUTCOMES;
     s->tnt = NO_OUTCOMES;
 }
 
@@ -47,10 +48,10 @@ HOT void put_address(struct state *s, unsigned opcode)
 {
     uint64_t changed = s->ip ^ s->last_ip;
 
-    if (changed <= UINT32_MAX) {
-        unsigned is_far = changed > UINT16_MAX;
-
-        put(s, s->ip << 8 | (1 + is_far) << 5 | opcode, 3 + 2 * is_far);
+    if (changed <= UINT16_MAX) {
+        put(s, s->ip << 8 | 1 << 5 | opcode, 3);
+    } else if (changed <= UINT32_MAX) {
+        put(s, s->ip << 8 | 2 << 5 | opcode, 5);
     } else if ((uint64_t)((int64_t)(s->ip << 16) >> 16) == s->ip) {
         put(s, s->ip << 8 | 3 << 5 | opcode, 7);
     } else {

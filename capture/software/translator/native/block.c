@@ -13,6 +13,20 @@ static uint32_t word_of(const struct unit *unit, unsigned kind, const struct ins
     return log_word(kind, unit->branches, unit->taken, length);
 }
 
+void lend_r11(struct unit *unit, uint64_t ip)
+{
+    if (unit->has_r11)
+        begin(unit, T_LEND_R11, ip);
+    unit->has_r11 = false;
+}
+
+void take_r11(struct unit *unit, uint64_t ip)
+{
+    if (!unit->has_r11)
+        begin(unit, T_TAKE_R11, ip);
+    unit->has_r11 = true;
+}
+
 static void dispatch(struct unit *unit, uint64_t ip, uint32_t word)
 {
     uint8_t *code = begin(unit, T_DISPATCH, ip);
@@ -68,6 +82,19 @@ static void direct_call(struct unit *unit, const struct instruction *call)
     add_link(unit, HOLE(code, CALL_EXIT, LINK), call->target);
 }
 
+/* Decoders need the same for a branch and its stub's jump as for one indirect branch. */
+static void branch_through(struct unit *unit, const struct instruction *branch, uint64_t slot)
+{
+    begin(unit, T_FETCH_AHEAD, branch->ip);
+    load_address(unit, RAX, slot);
+    APPEND(unit, 0x48, 0x8b, 0x00); /* mov rax, [rax] */
+    if (branch->kind == CALL)
+        push_return_address(unit, branch);
+    unsigned kind = branch->kind == CALL ? LOG_INDIRECT_CALL : LOG_INDIRECT;
+
+    dispatch(unit, branch->ip, word_of(unit, kind, branch));
+}
+
 static void system_call(struct unit *unit, const struct instruction *call)
 {
     begin(unit, T_BORROW_CX, call->ip);
@@ -96,7 +123,8 @@ static struct pending_branch conditional_branch(struct unit *unit, const struct 
         unit->taken = false;
         APPEND(unit, 0xe9, 0, 0, 0, 0);
     }
-    return (struct pending_branch){branch, end_of(unit) - 4, unit->branches, 0, unit->header->used};
+    return (struct pending_branch){branch, end_of(unit) - 4,  unit->branches, unit->has_r11,
+                                   0,      unit->header->used};
 }
 
 static void final_branch(struct unit *unit, const struct instruction *branch)
@@ -179,6 +207,10 @@ void translate_straight(struct unit *unit, const struct block *block, const stru
             check(unit, next, first + block->count);
             copying = false;
         }
+        if (unit->has_r11 && next->kind == PLAIN && may_name_r11(next)) {
+            lend_r11(unit, next->ip);
+            copying = false;
+        }
         if (!copying && !next->rip_relative)
             begin(unit, T_COPY, next->ip);
         copying = next->kind == PLAIN && !next->rip_relative;
@@ -202,14 +234,19 @@ static unsigned end_block(struct unit *unit, const struct block *block, struct p
     if (closes_loop(unit, block, last)) {
         begin(unit, T_START, last->ip);
         APPEND(unit, 0xe9, 0, 0, 0, 0); /* jmp */
-        *exit = (struct pending_branch){last, end_of(unit) - 4, unit->branches, 0, 0};
+        *exit =
+            (struct pending_branch){last, end_of(unit) - 4, unit->branches, unit->has_r11, 0, 0};
         return 1;
     }
+    take_r11(unit, last->ip);
     if (block->can_change && (block->count == 1 || last[-1].stores))
         check(unit, last, last + 1);
     if (last->kind == NEAR_RETURN)
         log_results(unit, last->ip, block->results);
-    final_branch(unit, last);
+    if (block->slot)
+        branch_through(unit, last, block->slot);
+    else
+        final_branch(unit, last);
     return 0;
 }
 
@@ -222,6 +259,7 @@ uint32_t translate_block(struct unit *unit, const struct block *block)
 
     unit->start = block->instructions->ip;
     unit->branches = unit->taken = 0;
+    unit->has_r11 = true;
     if (unit->header->kind == PRIVATE)
         log_birth(unit, block->born);
     if (block->arguments)
@@ -229,18 +267,24 @@ uint32_t translate_block(struct unit *unit, const struct block *block)
     translate_straight(unit, block, last + goes_on, exits);
     unsigned count = unit->branches;
 
-    if (goes_on)
+    if (goes_on) {
+        take_r11(unit, last->next);
         leave_for(unit, last->next);
-    else
+    } else {
         count += end_block(unit, block, &exits[count]);
+    }
     for (struct pending_branch *exit = exits; exit < exits + count; exit++) {
-        point(unit, exit->displacement, exit->taken_at = unit->header->used);
+        point(unit, exit->displacement, unit->header->used);
         unit->branches = exit->branches;
         unit->taken = exit->branch->kind != JUMP;
-        if (closes_loop(unit, block, exit->branch))
+        unit->has_r11 = exit->has_r11;
+        if (closes_loop(unit, block, exit->branch)) {
             repeat_loop(unit, block, exits, exit, offset);
-        else
+        } else {
+            take_r11(unit, exit->branch->target);
+            exit->taken_at = unit->header->used;
             leave_for(unit, exit->branch->target);
+        }
     }
     return offset;
 }

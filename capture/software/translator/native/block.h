@@ -33,6 +33,7 @@ struct instruction {
 struct block {
     struct instruction instructions[MOST_INSTRUCTIONS];
     unsigned count;
+    uint64_t slot; /* if it ends in a branch to a stub, as of the PLT: the one that this jumps by */
     bool can_change;
     uint64_t born;       /* in a private unit, the TSC from which decoders know its code */
     PyObject *arguments; /* the recipe of the values to log as it starts, or NULL */
@@ -51,8 +52,13 @@ struct pending_branch {
     const struct instruction *branch;
     uint8_t *displacement;
     unsigned branches;
+    bool has_r11;
     uint32_t taken_at, untaken_at; /* the offsets of its two sides, once they are written */
 };
+
+/* These give r11 to the program and take it back, unless it is there. The program is at `ip`. */
+void lend_r11(struct unit *unit, uint64_t ip);
+void take_r11(struct unit *unit, uint64_t ip);
 
 /* Appends instructions that do not end a block, and adds each conditional one to `exits`. */
 void translate_straight(struct unit *unit, const struct block *block, const struct instruction *end,
@@ -72,5 +78,6 @@ void log_results(struct unit *unit, uint64_t ip, PyObject *recipes);
 /* operands.c */
 bool has_prefix(const struct instruction *instruction, uint8_t prefix);
 const uint8_t *opcode_of(const struct instruction *instruction);
+bool may_name_r11(const struct instruction *instruction);
 void translate_rip_relative(struct unit *unit, const struct instruction *instruction);
 void load_target(struct unit *unit, const struct instruction *branch);

@@ -97,12 +97,24 @@ static bool follows(struct unit *unit, const struct source *source, const struct
     return contains(source, jump->target) && !recipe_at(unit, source, jump->target);
 }
 
+/* The slot through which this direct branch's target jumps on, or 0. */
+static uint64_t slot_behind(struct unit *unit, const struct source *source,
+                            const struct instruction *branch)
+{
+    if ((branch->kind != JUMP && branch->kind != CALL) || source->slot_of == Py_None ||
+        branch->target == branch->next || !unit_covers(unit, branch->target))
+        return 0;
+    uint64_t slot = number(unit, PyObject_CallFunction(source->slot_of, "K", branch->target));
+
+    return unit->header->kind == FIXED || fits_32(slot) ? slot : 0;
+}
+
 static void read_block(struct unit *unit, const struct source *source, uint64_t ip,
                        struct block *block)
 {
     unsigned branches = 0;
 
-    block->count = 0;
+    block->count = block->slot = 0;
     block->can_change = source->may_store != Py_None;
     block->arguments = recipe_at(unit, source, ip);
     block->results = source->results;
@@ -117,10 +129,12 @@ static void read_block(struct unit *unit, const struct source *source, uint64_t 
             return;
         block->instructions[block->count++] = next;
         ip = next.next;
-        if (follows(unit, source, block, &next))
+        if (follows(unit, source, block, &next)) {
             seek(unit, source, ip = next.target);
-        else if (next.kind > COUNTED || (next.kind != PLAIN && ++branches == MOST_BRANCHES))
+        } else if (next.kind > COUNTED || (next.kind != PLAIN && ++branches == MOST_BRANCHES)) {
+            block->slot = slot_behind(unit, source, &next);
             return;
+        }
     }
 }
 
@@ -164,7 +178,7 @@ static void plan(struct unit *unit, const struct source *source, struct agenda *
         if (next->kind == CONDITIONAL && contains(source, next->target) &&
             agenda->possible_count < QUEUE)
             agenda->possible[agenda->possible_count++] = (struct place){next->target, false};
-    if (last->kind == JUMP || last->kind == CALL)
+    if ((last->kind == JUMP || last->kind == CALL) && !block->slot)
         expect(unit, source, agenda, (struct place){last->target, false}, beyond);
     if (last->kind != JUMP && last->kind != INDIRECT_JUMP && last->kind != NEAR_RETURN)
         expect(unit, source, agenda, (struct place){last->next, last->kind > COUNTED}, beyond);

@@ -12,6 +12,7 @@ struct source {
     PyObject *born;      /* an int, or a function of a block's size that returns one */
     PyObject *may_store; /* a function of an instruction, or None if the code cannot change */
     PyObject *entries, *results; /* the fields of Hooks */
+    PyObject *slot_of;           /* None, or a function that gives the slot of a stub, or else 0 */
     struct counting counting;    /* its `covered` is NULL unless the unit is a counting one */
 };
 

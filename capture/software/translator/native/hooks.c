@@ -1,7 +1,7 @@
 /* Turns the recipes of capture/values/recipes.py into code that logs those values. */
 #include "block.h"
 
-enum { RAX, RCX, FIRST_XMM = 16, FIRST_ON_STACK = 32, IS_STRING = 0x80 };
+enum { RAX, RCX, R11 = 11, FIRST_XMM = 16, FIRST_ON_STACK = 32, IS_STRING = 0x80 };
 
 struct recipe {
     uint8_t id;
@@ -11,9 +11,9 @@ struct recipe {
 
 static void load_into_rax(struct unit *unit, unsigned source)
 {
-    if (source == RAX || source == RCX) {
+    if (source == RAX || source == RCX || source == R11) {
         APPEND(unit, 0x65, 0x48, 0x8b, 0x04, 0x25); /* mov rax, gs:[slot] */
-        append32(unit, source == RAX ? SLOT_RAX : SLOT_RCX);
+        append32(unit, source == RAX ? SLOT_RAX : source == RCX ? SLOT_RCX : SLOT_R11);
     } else if (source < FIRST_XMM) {
         APPEND(unit, 0x48 | source >> 3, 0x8b, 0xc0 | (source & 7)); /* mov rax, register */
     } else if (source < FIRST_ON_STACK) {

@@ -15,7 +15,7 @@
 #define SLOT_RBP 24
 #define SLOT_RSI 32
 #define SLOT_RDI 40
-#define SLOT_R11 48
+#define SLOT_R11 48        /* the program's, while the register holds a copy of SLOT_INDEX */
 #define SLOT_FLAGS 56      /* lahf's in the high byte, and seto's in the low */
 #define SLOT_TRAP 64       /* rax, rdx, rsi, rdi, r10 and r11, in the trap routine */
 #define SLOT_ORIGIN 112    /* the address of the code that went to the trap routine */
@@ -34,7 +34,8 @@
 #define SLOT_SOURCE 216
 #define SLOT_READABLE 256 /* by its low byte, the number of a readable page plus SLOT_CALLED */
 #define SLOTS_SIZE 2304
-#define LOG_END (-64) /* an entry or two may run past it */
+#define RCX_IN_R11 248 /* no slot: in a mark, it says where the program's rcx is */
+#define LOG_END (-64)  /* an entry or two may run past it */
 
 /* The home. Only the routines are executable, and they come first. */
 #define HOME_GATES 0x800 /* for each system call, one of the GATE_ values */

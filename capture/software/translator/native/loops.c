@@ -32,6 +32,7 @@ bool closes_loop(const struct unit *unit, const struct block *block,
 static void log_rounds(struct unit *unit, unsigned rounds, uint64_t ip, uint32_t offset)
 {
     unit->rounds = rounds;
+    take_r11(unit, ip);
     uint8_t *code = begin(unit, T_ROUNDS, ip);
 
     put32(HOLE(code, ROUNDS, WORD),
@@ -40,6 +41,20 @@ static void log_rounds(struct unit *unit, unsigned rounds, uint64_t ip, uint32_t
     code = begin(unit, T_AFTER_ROUNDS, ip);
     point(unit, HOLE(code, AFTER_ROUNDS, JUMP), offset);
     point(unit, HOLE(code, AFTER_ROUNDS, TRAP), UNIT_TRAP);
+}
+
+/* Returns the offset at which to go on after the loop, once the rounds are logged. */
+static uint32_t way_out(struct unit *unit, const struct pending_branch *last)
+{
+    uint32_t offset = unit->header->used;
+
+    if (last->has_r11 || last->branch->kind == JUMP)
+        return last->untaken_at;
+    unit->branches = last->branches;
+    lend_r11(unit, last->branch->next);
+    APPEND(unit, 0xe9, 0, 0, 0, 0); /* jmp */
+    point(unit, end_of(unit) - 4, last->untaken_at);
+    return offset;
 }
 
 void repeat_loop(struct unit *unit, const struct block *block, const struct pending_branch *exits,
@@ -58,6 +73,8 @@ void repeat_loop(struct unit *unit, const struct block *block, const struct pend
     }
     unit->branches = unit->taken = 0;
     log_rounds(unit, ROUNDS_AT_ONCE, unit->start, offset);
+    uint32_t untaken_at = way_out(unit, last);
+
     for (unsigned rounds = 1; rounds < ROUNDS_AT_ONCE; rounds++)
         for (unsigned i = 0; i < last->branches; i++) {
             const struct pending_branch *exit = &exits[i];
@@ -65,9 +82,10 @@ void repeat_loop(struct unit *unit, const struct block *block, const struct pend
             point(unit, copies[rounds][i].displacement, unit->header->used);
             unit->branches = i + 1;
             unit->taken = exit != last;
+            unit->has_r11 = copies[rounds][i].has_r11;
             if (unit->taken)
                 log_rounds(unit, rounds, exit->branch->target, exit->taken_at);
             else
-                log_rounds(unit, rounds, exit->branch->next, exit->untaken_at);
+                log_rounds(unit, rounds, exit->branch->next, untaken_at);
         }
 }

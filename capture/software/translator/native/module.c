@@ -27,11 +27,11 @@ static PyObject *translate(PyObject *Py_UNUSED(module), PyObject *args)
     unsigned budget;
     int needs_landing, is_checked = false;
 
-    if (!PyArg_ParseTuple(args, "O&(OSy#KOO(O!O!))KpI|y#p", to_unit, &unit, &source.decoder,
+    if (!PyArg_ParseTuple(args, "O&(OSy#KOO(O!O!)O)KpI|y#p", to_unit, &unit, &source.decoder,
                           &source.kinds, &source.code, &source.size, &source.address, &source.born,
                           &source.may_store, &PyDict_Type, &source.entries, &PyTuple_Type,
-                          &source.results, &ip, &needs_landing, &budget, &source.counting.covered,
-                          &covered_size, &is_checked))
+                          &source.results, &source.slot_of, &ip, &needs_landing, &budget,
+                          &source.counting.covered, &covered_size, &is_checked))
         return NULL;
     source.counting.count = covered_size / sizeof(struct covered);
     source.counting.is_checked = is_checked;
@@ -98,8 +98,9 @@ static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *args)
         return PyErr_Format(PyExc_ValueError, "the program jumped into the translator's memory");
     const struct mark *mark = mark_at(piece->template, offset - piece->offset);
     uint64_t ip = piece->ip + (mark->at == AT_COPY ? offset - piece->offset : 0);
+    uint32_t saved = mark->saved | piece->has_r11 << SLOT_R11 / 8;
 
-    return Py_BuildValue("iiIKiKN", mark->at, mark->unlog, mark->saved, ip, piece->outcomes,
+    return Py_BuildValue("iiIKiKN", mark->at, mark->unlog, saved, ip, piece->outcomes,
                          piece->ip - piece->into_block,
                          entry_of(piece, unit.memory + piece->offset));
 }
@@ -157,7 +158,7 @@ static bool add_layout(PyObject *module)
         NUMBER(HOME_SCRATCH), NUMBER(HOME_GUARDS), NUMBER(HOME_DIRECTORY), NUMBER(HOME_TABLE),
         NUMBER(HOME_SIZE), NUMBER(MOST_GUARDS), NUMBER(MOST_BINDINGS), NUMBER(UNIT_NEGATED),
         NUMBER(UNIT_BUCKETS), NUMBER(TRAP_SIGNAL), NUMBER(LARGEST_TRANSLATION),
-        NUMBER(SLOT_R10), NUMBER(HOME_AWAITED), NUMBER(AWAITED_SIZE),
+        NUMBER(SLOT_R10), NUMBER(SLOT_R11), NUMBER(RCX_IN_R11), NUMBER(HOME_AWAITED), NUMBER(AWAITED_SIZE),
         NUMBER(COUNTING_BITMAP), NUMBER(COUNTING_CODE),
         ROUTINE(SYSTEM_CALL), ROUTINE(TRAP), ROUTINE(SAVED), ROUTINE(BLOCKED), ROUTINE(SENT),
     };

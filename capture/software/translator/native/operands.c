@@ -29,6 +29,11 @@ bool has_prefix(const struct instruction *instruction, uint8_t prefix)
     return memchr(instruction->bytes, prefix, opcode_of(instruction) - instruction->bytes);
 }
 
+static size_t size_of(const struct instruction *instruction)
+{
+    return instruction->next - instruction->ip;
+}
+
 static uint8_t rex_of(const struct instruction *instruction)
 {
     const uint8_t *opcode = opcode_of(instruction);
@@ -36,33 +41,74 @@ static uint8_t rex_of(const struct instruction *instruction)
     return opcode > instruction->bytes && is_rex(opcode[-1]) ? opcode[-1] : 0;
 }
 
-/*
- * Returns the ModRM byte, and in `third` any register that the prefix names. The bits that extend
- * a base and an index register meant nothing with rip, so they may be set, and are cleared.
- */
-static uint8_t *prepare_modrm(uint8_t *opcode, bool has_rex, unsigned *third)
+/* How an instruction names its operands. */
+struct encoding {
+    unsigned extensions; /* REX_R, REX_X and REX_B, from whichever prefix */
+    unsigned third;      /* the register that the prefix names, or 0 */
+    size_t modrm;        /* where that byte is, if there is one */
+};
+
+static bool has_long_prefix(const uint8_t *opcode)
 {
-    if (*opcode == VEX_2) {
-        *third = ~opcode[1] >> 3 & 7;
-        return opcode + 3;
-    }
-    if (*opcode == VEX_3 || *opcode == EVEX || (*opcode == XOP && (opcode[1] & 0x1f) >= 8)) {
+    return *opcode == VEX_3 || *opcode == EVEX || (*opcode == XOP && (opcode[1] & 0x1f) >= 8);
+}
+
+static struct encoding encoding_of(const struct instruction *instruction)
+{
+    const uint8_t *opcode = opcode_of(instruction);
+    size_t at = opcode - instruction->bytes;
+
+    if (*opcode == VEX_2)
+        return (struct encoding){~opcode[1] >> 5 & REX_R, ~opcode[1] >> 3 & 15, at + 3};
+    if (has_long_prefix(opcode))
+        return (struct encoding){~opcode[1] >> 5 & 7, ~opcode[2] >> 3 & 15,
+                                 at + (*opcode == EVEX ? 5 : 4)};
+    at += *opcode != 0x0f ? 1 : opcode[1] == 0x38 || opcode[1] == 0x3a ? 3 : 2;
+    return (struct encoding){rex_of(instruction) & 7, 0, at};
+}
+
+/* Whether an extension and these three bits make 11. */
+static bool is_eleven(unsigned extension, unsigned bits)
+{
+    return extension && (bits & 7) == 3;
+}
+
+/* It never misses r11, but may take xmm11 or an immediate for it. */
+bool may_name_r11(const struct instruction *instruction)
+{
+    const uint8_t *opcode = opcode_of(instruction),
+                  *end = instruction->bytes + size_of(instruction);
+    struct encoding encoding = encoding_of(instruction);
+    const uint8_t *modrm = instruction->bytes + encoding.modrm;
+    unsigned extensions = encoding.extensions;
+
+    if (encoding.third == 11)
+        return true;
+    if (modrm >= end || (*opcode & 0xf0) == 0xb0) /* any register is in the opcode */
+        return is_eleven(extensions & REX_B, modrm[-1]);
+    if (is_eleven(extensions & REX_R, *modrm >> 3) || is_eleven(extensions & REX_B, *modrm))
+        return true;
+    bool has_sib = *modrm < 0xc0 && (*modrm & 7) == 4 && modrm + 1 < end;
+
+    return has_sib && (is_eleven(extensions & REX_X, modrm[1] >> 3) ||
+                       is_eleven(extensions & REX_B, modrm[1]));
+}
+
+/* The bits that extend a base and an index register meant nothing with rip, so they may be set. */
+static void clear_extensions(uint8_t *opcode, bool has_rex)
+{
+    if (has_long_prefix(opcode))
         opcode[1] |= 0x60; /* inverted */
-        *third = ~opcode[2] >> 3 & 7;
-        return opcode + (*opcode == EVEX ? 5 : 4);
-    }
-    if (has_rex)
+    else if (has_rex)
         opcode[-1] &= ~(REX_X | REX_B);
-    return opcode + (*opcode != 0x0f ? 1 : opcode[1] == 0x38 || opcode[1] == 0x3a ? 3 : 2);
 }
 
 void translate_rip_relative(struct unit *unit, const struct instruction *instruction)
 {
     const uint8_t *opcode = opcode_of(instruction), rex = rex_of(instruction);
-    size_t size = instruction->next - instruction->ip;
+    size_t size = size_of(instruction);
     bool is_known = unit->header->kind != RELOCATABLE;
     uint8_t code[LONGEST_INSTRUCTION];
-    unsigned third = 0;
 
     if (is_known && *opcode == 0x8d && (rex & REX_W) == REX_W) { /* a lea becomes a mov */
         begin(unit, T_START, instruction->ip);
@@ -71,7 +117,9 @@ void translate_rip_relative(struct unit *unit, const struct instruction *instruc
         return;
     }
     memcpy(code, instruction->bytes, size);
-    uint8_t *modrm = prepare_modrm(code + (opcode - instruction->bytes), rex, &third);
+    clear_extensions(code + (opcode - instruction->bytes), rex);
+    struct encoding encoding = encoding_of(instruction);
+    uint8_t *modrm = code + encoding.modrm;
 
     if (is_known && instruction->target <= INT32_MAX && size < LONGEST_INSTRUCTION) {
         begin(unit, T_START, instruction->ip);
@@ -83,7 +131,7 @@ void translate_rip_relative(struct unit *unit, const struct instruction *instruc
     }
     enum spare spare = RBP;
 
-    while (spare == third || spare == (*modrm >> 3 & 7))
+    while (spare == (encoding.third & 7) || spare == (*modrm >> 3 & 7))
         spare++;
     *modrm = 0x80 | (*modrm & 0x38) | spare; /* [spare + disp32] */
     if (!is_known)
@@ -97,7 +145,7 @@ void translate_rip_relative(struct unit *unit, const struct instruction *instruc
 /* Saves rax and rcx, and puts the target of an indirect branch in rax. A return also pops. */
 void load_target(struct unit *unit, const struct instruction *branch)
 {
-    const uint8_t *opcode = opcode_of(branch), *end = branch->bytes + (branch->next - branch->ip);
+    const uint8_t *opcode = opcode_of(branch), *end = branch->bytes + size_of(branch);
 
     begin(unit, T_FETCH, branch->ip);
     if (*opcode == 0xc3) {
@@ -110,6 +158,10 @@ void load_target(struct unit *unit, const struct instruction *branch)
         append32(unit, 8 + (opcode[1] | opcode[2] << 8));
         return;
     }
+    bool needs_r11 = unit->has_r11 && may_name_r11(branch);
+
+    if (needs_r11)
+        append_template(unit, T_LEND_R11);
     if (branch->rip_relative)
         load_address(unit, 0, branch->target);
     if (has_prefix(branch, FS))
@@ -122,4 +174,6 @@ void load_target(struct unit *unit, const struct instruction *branch)
         APPEND(unit, REX_W | (rex_of(branch) & (REX_X | REX_B)), 0x8b, opcode[1] & 0xc7);
         append(unit, opcode + 2, end - (opcode + 2)); /* mov rax, the branch's operand */
     }
+    if (needs_r11)
+        append_template(unit, T_RELOAD_R11);
 }

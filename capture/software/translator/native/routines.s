@@ -17,13 +17,13 @@
     jmp .Ltrap
 .endm
 
-/* Writes an entry with the TSC. r11 holds its word. */
+/* Writes an entry with the TSC. ecx holds its word. */
 .macro log_time
-    log_index
-    mov gs:[rcx + LOG_END], r11d
-    mov gs:[rcx + LOG_END + 4], eax
-    mov gs:[rcx + LOG_END + 8], edx
-    mov gs:[rcx + LOG_END + 12], esp
+    mov r11, gs:[SLOT_INDEX]
+    mov gs:[r11 + LOG_END], ecx
+    mov gs:[r11 + LOG_END + 4], eax
+    mov gs:[r11 + LOG_END + 8], edx
+    mov gs:[r11 + LOG_END + 12], esp
     log_commit LONG_SIZE
 .endm
 
@@ -31,11 +31,11 @@
 .Lhome:
 
 /* The table has no landing for the target. Finds one in the target's unit, and enters it there. */
-    mark AT_LANDING, 0, SLOT_RAX, SLOT_RCX
+    mark AT_LANDING, 0, SLOT_RAX, SLOT_RCX, SLOT_R11
     mov gs:[SLOT_RDX], rdx
     mov gs:[SLOT_RSI], rsi
     save_flags
-    mark AT_LANDING, 0, SLOT_RAX, SLOT_RCX, SLOT_RDX, SLOT_RSI, SLOT_FLAGS
+    mark AT_LANDING, 0, SLOT_RAX, SLOT_RCX, SLOT_RDX, SLOT_RSI, SLOT_R11, SLOT_FLAGS
     mov rsi, gs:[SLOT_TARGET]
     lea rcx, [rip + .Lhome + HOME_DIRECTORY - BINDING_SIZE]
 1:  add rcx, BINDING_SIZE
@@ -73,10 +73,9 @@
 
 /* Makes a system call, unless the tracer wants to see it. */
     public ROUTINES_SYSTEM_CALL
-    mark AT_CALLING, 0, SLOT_RCX
+    mark AT_CALLING, 0, SLOT_RCX, SLOT_R11
     mov gs:[SLOT_RAX], rax
     mov gs:[SLOT_RDX], rdx
-    mov gs:[SLOT_R11], r11
     mark AT_CALLING, 0, SLOT_RAX, SLOT_RCX, SLOT_RDX, SLOT_R11
     mov ecx, eax
     mov gs:[SLOT_NUMBER], rcx
@@ -138,7 +137,7 @@
     rdtsc
     mov gs:[SLOT_CALLED], eax
     mov gs:[SLOT_CALLED + 4], edx
-    mov r11d, gs:[SLOT_WORD]
+    mov ecx, gs:[SLOT_WORD]
     log_time
     mark AT_CALLING, LONG_SIZE, SLOT_RAX, SLOT_RCX, SLOT_RDX, SLOT_R11
     mov byte ptr gs:[SLOT_IN_KERNEL], 1
@@ -175,11 +174,10 @@
 5:  mark AT_RETURNED, 0, SLOT_RAX, SLOT_RDX, SLOT_R11, SLOT_FLAGS
     restore_flags
     rdtsc
-    mov r11d, LOG_RESUME << 4
+    mov ecx, LOG_RESUME << 4
     log_time
     mark AT_LANDING, 0, SLOT_RAX, SLOT_RCX, SLOT_RDX, SLOT_R11
     mov rdx, gs:[SLOT_RDX]
-    mov r11, gs:[SLOT_R11]
     if_log_full 6f
     movzx ecx, word ptr gs:[SLOT_TARGET]
     lea rax, [rip + .Lhome]

@@ -4,6 +4,10 @@
  * None of it uses the stack, and whatever changes the flags puts them back. Each
  * template is a transaction: a thread that stops inside one is taken back to the instruction's
  * start, or on to its end, as its `mark` says. This code is data here: it only runs as a copy.
+ *
+ * r11 holds the log's index, or each entry would wait for the store of the one before. The program
+ * has it back only from an instruction that names it to the end of that block. A piece says which
+ * it is, so the marks of a unit's templates leave it out.
  */
 #include "../../output/native/log.h"
 #include "layout.h"
@@ -54,29 +58,36 @@
     .set \name, . - \size
 .endm
 
-/* With a base register, AMD's cores can forward the last entry's store with no delay. */
-.macro log_index
-    mov ecx, SLOT_INDEX
-    mov rcx, gs:[rcx]
-.endm
-
 /* The entry counts from here on. */
 .macro log_commit size
-    lea rcx, [rcx + \size]
-    mov gs:[SLOT_INDEX], rcx
+    lea r11, [r11 + \size]
+    mov gs:[SLOT_INDEX], r11
 .endm
 
-/* The index is small, so its top byte is its sign. A NEAR entry cannot step over 0, and skips this. */
+/* The index is small, so its top byte is its sign. */
 .macro if_log_full label
-    bswap rcx
-    movzx ecx, cl
+    movzx ecx, byte ptr gs:[SLOT_INDEX + 7]
     jrcxz \label
 .endm
 
-/* Switched off, a link is a `mov ecx` that falls through. One byte switches it, under any thread. */
+/* The same after an entry of one word, which cannot step over 0. At `label`, rcx is in r11. */
+.macro if_log_just_full label, at
+    mark \at, 0
+    xchg rcx, r11
+    mark \at, 0, RCX_IN_R11
+    jrcxz \label
+    xchg rcx, r11
+    mark \at, 0
+.endm
+
+/*
+ * Switched off, a link is a `mov r11d` that falls through, and leaves rcx in r11. One byte switches
+ * it, under any thread.
+ */
 .macro link name
-    public \name
-    mov ecx, SOME
+    mov r11d, SOME
+    hole \name, 5
+    xchg rcx, r11
 .endm
 
 .macro trap_from_unit name
@@ -117,52 +128,60 @@
     give_back GIVE_BACK_SI, rsi, SLOT_RSI
     give_back GIVE_BACK_DI, rdi, SLOT_RDI
 
+    public LEND_R11
+    mark AT_START, 0
+    mov r11, gs:[SLOT_R11]
+    done LEND_R11
+
+    public TAKE_R11
+    mark AT_START, 0
+    mov gs:[SLOT_R11], r11
+    mark AT_START, 0, SLOT_R11
+    mov r11, gs:[SLOT_INDEX]
+    done TAKE_R11
+
+/* Follows a LEND_R11 for an operand that is only read. It is never a piece of its own. */
+    public RELOAD_R11
+    mov r11, gs:[SLOT_INDEX]
+    done RELOAD_R11
+
 /* Leaves a block for another in the same unit. */
     public EXIT
     mark AT_START, 0
-    mov gs:[SLOT_RCX], rcx
-    mark AT_START, 0, SLOT_RCX
-    log_index
-    mov dword ptr gs:[rcx + LOG_END], SOME
+    mov dword ptr gs:[r11 + LOG_END], SOME
     hole EXIT_WORD
     log_commit NEAR_SIZE
-    mark AT_ARRIVED, 0, SLOT_RCX
-    jrcxz 1f
-    mov rcx, gs:[SLOT_RCX]
+    if_log_just_full 1f, AT_ARRIVED
     link EXIT_LINK
+    mark AT_ARRIVED, 0, RCX_IN_R11
 1:  trap_from_unit EXIT_TRAP
     done EXIT
 
 /* Logs the rounds that the copies of a loop have made. AFTER_ROUNDS is the next piece. */
     public ROUNDS
     mark AT_START, 0
-    mov gs:[SLOT_RCX], rcx
-    mark AT_START, 0, SLOT_RCX
-    log_index
-    mov dword ptr gs:[rcx + LOG_END], SOME
+    mov dword ptr gs:[r11 + LOG_END], SOME
     hole ROUNDS_WORD
     log_commit NEAR_SIZE
     done ROUNDS
 
     public AFTER_ROUNDS
-    mark AT_START, 0, SLOT_RCX
-    jrcxz 1f
-    mov rcx, gs:[SLOT_RCX]
+    if_log_just_full 1f, AT_START
     .byte 0xe9 /* jmp */
     .long SOME
     hole AFTER_ROUNDS_JUMP
+    mark AT_START, 0, RCX_IN_R11
 1:  trap_from_unit AFTER_ROUNDS_TRAP
     done AFTER_ROUNDS
 
 /* Like EXIT, for a call, once it has borrowed rcx and pushed its return address. */
     public CALL_EXIT
     mark AT_CALLED, 0, SLOT_RCX
-    log_index
-    mov dword ptr gs:[rcx + LOG_END], SOME
+    mov dword ptr gs:[r11 + LOG_END], SOME
     hole CALL_EXIT_WORD
-    mov dword ptr gs:[rcx + LOG_END + 4], SOME
+    mov dword ptr gs:[r11 + LOG_END + 4], SOME
     hole CALL_EXIT_DISPLACEMENT
-    mov gs:[rcx + LOG_END + 8], esp
+    mov gs:[r11 + LOG_END + 8], esp
     log_commit NEAR_CALL_SIZE
     mark AT_ARRIVED, 0, SLOT_RCX
     if_log_full 1f
@@ -179,6 +198,14 @@
     mark AT_START, 0, SLOT_RAX, SLOT_RCX
     done FETCH
 
+/* The same for a branch to a stub that only jumps on, and whose operand is read in its stead. */
+    public FETCH_AHEAD
+    mark AT_START, 0
+    mov gs:[SLOT_RAX], rax
+    mov gs:[SLOT_RCX], rcx
+    mark AT_READING, 0, SLOT_RAX, SLOT_RCX
+    done FETCH_AHEAD
+
 /* An entry of 0 leads to the home's first routine. */
 .macro look_up
     movsxd rcx, dword ptr [rax + 4 * rcx + HOME_TABLE]
@@ -190,11 +217,10 @@
     public DISPATCH
     mark AT_JUMPED, 0, SLOT_RAX, SLOT_RCX
     mov gs:[SLOT_TARGET], rax
-    log_index
-    mov dword ptr gs:[rcx + LOG_END], SOME
+    mov dword ptr gs:[r11 + LOG_END], SOME
     hole DISPATCH_WORD
-    mov gs:[rcx + LOG_END + 4], rax
-    mov gs:[rcx + LOG_END + 12], esp
+    mov gs:[r11 + LOG_END + 4], rax
+    mov gs:[r11 + LOG_END + 12], esp
     log_commit LONG_SIZE
     mark AT_LANDING, 0, SLOT_RAX, SLOT_RCX
     if_log_full 1f
@@ -232,11 +258,10 @@
     mark AT_START, 0
     mov gs:[SLOT_RCX], rcx
     mark AT_START, 0, SLOT_RCX
-    log_index
-    mov dword ptr gs:[rcx + LOG_END], LOG_BORN << 4
-    mov dword ptr gs:[rcx + LOG_END + 4], SOME
+    mov dword ptr gs:[r11 + LOG_END], LOG_BORN << 4
+    mov dword ptr gs:[r11 + LOG_END + 4], SOME
     hole BORN_LOW
-    mov dword ptr gs:[rcx + LOG_END + 8], SOME
+    mov dword ptr gs:[r11 + LOG_END + 8], SOME
     hole BORN_HIGH
     log_commit LONG_SIZE
     if_log_full 1f

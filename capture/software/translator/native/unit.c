@@ -1,6 +1,6 @@
 #include "unit.h"
 
-enum { LINKED = 0xe9, UNLINKED = 0xb9 };
+enum { LINKED = 0xe9, UNLINKED = 0xbb };
 
 /* After each link's template stands the offset of the link before, and then of a private block. */
 #define NEXT_LINK (EXIT_END - EXIT_LINK)
@@ -99,6 +99,7 @@ static void add_piece(struct unit *unit, enum template_name name, uint64_t ip)
     struct piece piece = {
         .offset = unit->header->used,
         .template = name,
+        .has_r11 = unit->has_r11,
         .outcomes = log_word(0, unit->branches, unit->taken, 0),
         .of_a_round = unit->of_a_round,
         .rounds = unit->rounds,
@@ -189,6 +190,7 @@ uint32_t append_landing(struct unit *unit, uint64_t ip, bool block_follows)
     bool is_private = unit->header->kind == PRIVATE;
 
     unit->block = 0; /* a landing is never retired */
+    unit->has_r11 = true;
     append(unit, &ip, sizeof ip);
     append32(unit, *bucket_of(unit, ip));
     uint32_t offset = unit->header->used;
@@ -205,7 +207,7 @@ uint32_t append_landing(struct unit *unit, uint64_t ip, bool block_follows)
 
     point(unit, HOLE(code, LANDING, HOME), UNIT_HOME);
     if (block_follows && !is_private) {
-        unit->header->used -= LANDING_END - LANDING_LINK;
+        unit->header->used -= LANDING_END - LANDING_LINK + 1; /* and the link's prefix */
     } else {
         point(unit, HOLE(code, LANDING, TRAP), UNIT_TRAP);
         add_link(unit, HOLE(code, LANDING, LINK), ip);

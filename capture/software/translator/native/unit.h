@@ -39,10 +39,11 @@ struct entry {
 /* What the code from `offset` to the next piece stands for. */
 struct piece {
     uint32_t offset;
-    uint8_t template;
-    uint8_t outcomes : 4;     /* since the block's start, as in the log's word */
-    uint8_t of_a_round : 4;   /* the same, for each of the rounds */
-    uint16_t rounds : 3;      /* of a loop, that come before those outcomes and are not logged */
+    uint8_t template : 7;
+    uint8_t has_r11 : 1;    /* whether that is the translator's, and the program's is in its slot */
+    uint8_t outcomes : 4;   /* since the block's start, as in the log's word */
+    uint8_t of_a_round : 4; /* the same, for each of the rounds */
+    uint16_t rounds : 3;    /* of a loop, that come before those outcomes and are not logged */
     uint16_t into_block : 13; /* in a private unit: ip, less the block's first address */
     uint64_t ip;
 };
@@ -59,7 +60,8 @@ struct unit {
     uint64_t start;    /* of the block being made, */
     unsigned branches; /* and its path so far */
     bool taken;
-    unsigned rounds, of_a_round; /* as in a piece */
+    unsigned rounds, of_a_round; /* these three as in a piece */
+    bool has_r11;
 };
 
 static inline void put32(uint8_t *at, uint32_t value)

@@ -28,16 +28,16 @@
 /* Makes sure of room for the whole entry. From here on, rcx is where its next part goes. */
     public OPEN_VALUES
     mark AT_READING, 0, SLOT_RAX, SLOT_RCX
-    log_index
-    lea rcx, [rcx + LARGEST_VALUES]
-    if_log_full 1f
+    lea rcx, [r11 + LARGEST_VALUES]
+    bswap rcx
+    movzx ecx, cl
+    jrcxz 1f
     jmp 2f
 1:  trap_from_unit OPEN_VALUES_TRAP
 2:  save_flags
     mark AT_READING, 0, SLOT_RAX, SLOT_RCX, SLOT_FLAGS
-    log_index
-    mov gs:[rcx + LOG_END + 4], esp
-    add rcx, VALUES_HEAD
+    mov gs:[r11 + LOG_END + 4], esp
+    lea rcx, [r11 + VALUES_HEAD]
     done OPEN_VALUES
 
     public PUT_WORD
@@ -55,8 +55,7 @@
     mov gs:[SLOT_RSI], rsi
     mov gs:[SLOT_RDI], rdi
     mov gs:[SLOT_R10], r10
-    mov gs:[SLOT_R11], r11
-    mark AT_READING, 0, SLOT_RAX, SLOT_RCX, SLOT_FLAGS, SLOT_RDX, SLOT_RSI, SLOT_RDI, SLOT_R10, SLOT_R11
+    mark AT_READING, 0, SLOT_RAX, SLOT_RCX, SLOT_FLAGS, SLOT_RDX, SLOT_RSI, SLOT_RDI, SLOT_R10
     mov rsi, rax
     mov gs:[SLOT_STRING], rcx
     add rcx, 4
@@ -138,19 +137,17 @@
     mov rsi, gs:[SLOT_RSI]
     mov rdi, gs:[SLOT_RDI]
     mov r10, gs:[SLOT_R10]
-    mov r11, gs:[SLOT_R11]
+    mov r11, gs:[SLOT_INDEX]
     mark AT_READING, 0, SLOT_RAX, SLOT_RCX, SLOT_FLAGS
     done PUT_STRING
 
 /* If the thread stops before its next instruction, the encoder drops the entry. */
     public CLOSE_VALUES
-    mov rax, gs:[SLOT_INDEX]
-    mov dword ptr gs:[rax + LOG_END], SOME
+    mov dword ptr gs:[r11 + LOG_END], SOME
     hole CLOSE_VALUES_WORD
-    sub rcx, rax
-    mov gs:[rax + LOG_END + 1], cx
-    add rcx, rax
-    mov gs:[SLOT_INDEX], rcx
+    sub rcx, r11
+    mov gs:[r11 + LOG_END + 1], cx
+    log_commit rcx
     restore_flags
     done CLOSE_VALUES
 

@@ -40,12 +40,18 @@ def program(seed, *, rounds=3, writable=False):
             label = f"f{function}_{choose.randrange(block, min(block + 2, BLOCKS))}"
             lines += [_transfer(choose, function, label), f"f{function}_{block}:"]
         lines.append("ret")
+    lines.append(".balign 4096")
+    for function in range(FUNCTIONS):
+        prefix = choose.choice(["", "bnd", "endbr64;", "endbr64; bnd"])
+        lines.append(f"stub{function}: {prefix} jmp *slot{function}(%rip)")
     lines += [".data", f"rounds: .quad {rounds}", "cell: .quad 1", "slot: .quad 0"]
+    lines += [f"slot{function}: .quad f{function}" for function in range(FUNCTIONS)]
     return "\n".join([*lines, '.section .note.GNU-stack, "", @progbits', ""])
 
 
 def _computation(choose):
-    one, other = (f"%{register}" for register in choose.sample(REGISTERS, 2))
+    # The translator has a use of its own for r11.
+    one, other = (f"%{register}" for register in choose.sample([*REGISTERS, "r11", "r11"], 2))
     operation = choose.choice(["add", "adc", "sub", "sbb"])  # they define every flag
     return choose.choice(
         [
@@ -66,6 +72,7 @@ def _transfer(choose, function, label):
     jumps += [
         f"loop 1f; jmp 2f; 1: jmp {label}; 2:",
         f"lea {label}(%rip), %r9; jmp *%r9",
+        f"lea {label}(%rip), %r11; jmp *%r11",
         f"lea {label}(%rip), %r9; push %r9; ret",
         "mov %rax, %r14; mov $24, %eax; syscall; mov %r14, %r11",  # sched_yield
     ]
@@ -79,9 +86,13 @@ def _transfer(choose, function, label):
     ]
     jumps += [f"mov ${choose.randrange(1, 12)}, %r15d; {loop}; 9:" for loop in loops]
     if function + 1 < FUNCTIONS:
-        callee = f"f{choose.randrange(function + 1, FUNCTIONS)}"
-        jumps += [f"call {callee}"] * 3
-        jumps += [f"movq ${callee}, slot(%rip); call *slot(%rip)"] * 2
+        callee = choose.randrange(function + 1, FUNCTIONS)
+        jumps += [f"call f{callee}", f"call stub{callee}"] * 2
+        jumps += [
+            f"movq $f{callee}, slot(%rip); call *slot(%rip)",
+            f"mov $slot{callee}, %r11d; call *(%r11)",
+            f"push ${label}; jmp stub{callee}",
+        ]
     transfer = choose.choice(jumps)
     behind = f"lea 4f(%rip), %r9; jmp *%r9; 3: {transfer}; jmp 5f; 4: jmp 3b; 5:"
     return choose.choice([transfer, transfer, behind])

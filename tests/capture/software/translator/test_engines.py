@@ -74,6 +74,31 @@ def test_the_engines_agree(source, case):
     assert assert_engines_agree([behaviour(source, "-static", "-Wl,--no-warnings"), case])
 
 
+@pytest.mark.parametrize("branch", ["call", "jmp"])
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "mov $10, %eax; mov $slot, %edi; mov $4096, %esi; xor %edx, %edx; syscall",  # mprotect
+        "movq $1, slot",
+        "btsq $60, slot",
+        "mov $8, %esp",
+    ],
+    ids=["unreadable", "unmapped-target", "non-canonical-target", "no-stack"],
+)
+def test_a_branch_through_a_stub_faults_where_it_would(tmp_path, branch, trouble):
+    source = tmp_path / "stub.S"
+    source.write_text(
+        f".globl _start; _start: {trouble}; {branch} stub; back: ret\n"
+        ".balign 4096; stub: jmp *slot(%rip)\n"
+        ".data; .balign 4096; slot: .quad back\n"
+    )
+    assert assert_engines_agree([build(source)])
+    stepped, translated = (
+        record([build(source)], engine=engine).crash for engine in ("step", "translate")
+    )
+    assert translated.registers == stepped.registers
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_engines_agree_on_generated_programs(tmp_path, seed):
     program = generated(tmp_path, seed, writable=seed % 2)
