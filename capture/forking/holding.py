@@ -100,7 +100,7 @@ class Holder:
             ptrace.prepare_call(regs, saved.rip, number, arguments)
             self._go_on(ptrace.run_to_syscall)
             self._go_on(ptrace.run_to_syscall)
-            return ptrace.result_of_call(regs)
+            return ptrace.checked(regs.rax)
 
         code, mask = self.read(saved.rip, len(_SYSCALL)), ptrace.get_sigmask(self.pid)
         self.write(saved.rip, _SYSCALL)

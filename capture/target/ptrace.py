@@ -52,9 +52,8 @@ def prepare_call(registers: Registers, at: int, number: int, arguments: tuple[in
         setattr(registers, name, value)
 
 
-def result_of_call(registers: Registers) -> int:
-    """Raises OSError as usual."""
-    result: int = registers.rax
+def checked(result: int) -> int:
+    """The result of a system call, as a register holds it. Raises OSError as usual."""
     if result > 2**64 - 4096:
         raise OSError(2**64 - result, os.strerror(2**64 - result))
     return result

@@ -36,8 +36,13 @@ class SampleId(NamedTuple):
 class PerfDataWriter:
     """A perf.data in the making. Until `finish`, it reads as unfinished, like a killed perf's."""
 
-    def __init__(self, path: Path, events: Sequence[tuple[bytes, Sequence[int]]]) -> None:
-        """`events` are the attrs, all of one size, each with its sample ids."""
+    def __init__(
+        self, path: Path, events: Sequence[tuple[bytes, Sequence[int]]], *, gather: int = 0
+    ) -> None:
+        """`events` are the attrs, all of one size, each with its sample ids.
+
+        Up to `gather` bytes of records wait for a `flush`.
+        """
         ids, attrs = b"", b""
         for attr, event_ids in events:
             attrs += attr + SECTION.pack(FILE_HEADER.size + len(ids), 8 * len(event_ids))
@@ -46,16 +51,28 @@ class PerfDataWriter:
         self._data_offset = FILE_HEADER.size + len(ids) + len(attrs)
         self._index = bytearray()
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o644)
+        self._gathered, self._most_gathered = bytearray(), gather
         self.size = 0
         try:
-            self.write(self._header(0, 0), ids, attrs)
+            self.flush(self._header(0, 0), ids, attrs)
         except OSError:
             self.close()
             raise
 
     def write(self, *pieces: bytes | memoryview) -> None:
         """Append whole records. If the disk fills, none of them counts as written."""
-        end = self.size + os.pwritev(self._fd, pieces, self.size)
+        if len(self._gathered) + (size := sum(map(len, pieces))) > self._most_gathered:
+            self.flush(*pieces)
+        else:
+            self._gathered += b"".join(pieces)
+            self.size += size
+
+    def flush(self, *pieces: bytes | memoryview) -> None:
+        """Write what has been gathered, and then these."""
+        if self._gathered:
+            pieces, self._gathered = (bytes(self._gathered), *pieces), bytearray()
+            self.size -= len(pieces[0])
+        end = self.size + (os.pwritev(self._fd, pieces, self.size) if pieces else 0)
         if end < self.size + sum(map(len, pieces)):
             rest = memoryview(b"".join(pieces))[end - self.size :]
             while rest:  # a short write is followed by the error that explains it
@@ -83,6 +100,7 @@ class PerfDataWriter:
 
     def finish(self, features: Mapping[int, bytes]) -> None:
         """Write the feature sections, the AUXTRACE index and the header, and close the file."""
+        self.flush()
         index = U64.pack(len(self._index) // SECTION.size) + self._index
         sections = sorted({**features, Feature.AUXTRACE: index}.items())
         data_size = self.size - self._data_offset
@@ -91,7 +109,7 @@ class PerfDataWriter:
             table += SECTION.pack(position, len(body))
             position += len(body)
         try:
-            self.write(table, *(body for _, body in sections))
+            self.flush(table, *(body for _, body in sections))
             os.pwrite(self._fd, self._header(data_size, sum(1 << bit for bit, _ in sections)), 0)
         except BaseException:
             self.size = self._data_offset + data_size  # or the sections would be read as records
@@ -102,7 +120,7 @@ class PerfDataWriter:
     def close(self) -> None:
         """Close the file as it is, less any piece of a record that did not fit on the disk."""
         if self._fd >= 0:
-            os.ftruncate(self._fd, self.size)
+            os.ftruncate(self._fd, self.size - len(self._gathered))
             os.close(self._fd)
             self._fd = -1
 

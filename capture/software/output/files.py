@@ -26,6 +26,7 @@ _PMU_TYPE = 8  # any will do, if the attr and AUXTRACE_INFO agree
 _PT, _TSC, _NORETCOMP, _BRANCH, _PSB_PERIOD_4K = 1, 1 << 10, 1 << 11, 1 << 13, 1 << 24
 _CPUID = "ptcap,0,0,0"  # no real CPU, so that no decoder applies errata
 _BATCH, _RING_BATCH = 64 << 10, 4 << 10  # a ring keeps the generated code of whole batches
+_GATHERED = 64 << 10  # since each write hands the GIL to the tracer and back, and so delays it
 
 
 class Output:
@@ -42,7 +43,9 @@ class Output:
         self._has_generated = False
         config = _PT | _BRANCH | _PSB_PERIOD_4K | _TSC * timed | _NORETCOMP * (not compress_returns)
         self._events = [(writer.pt_attr(_PMU_TYPE, config), [1])]
-        self._file = writer.PerfDataWriter(job.directory / "perf.data", self._events)
+        self._file = writer.PerfDataWriter(
+            job.directory / "perf.data", self._events, gather=_GATHERED
+        )
         settings = (timed, compress_returns, bool(job.options.filter))
         snapshot = bool(job.options.last)
         self._store: TraceStore = (
@@ -58,7 +61,7 @@ class Output:
             job.options.last,
             has_values=bool(job.options.values),
         )
-        self._worker = Worker(job.target.cpus or ())
+        self._worker = Worker(job.target.cpus or (), self._file.flush)
         self._submit, self.hand_over = self._worker.submit, self._worker.hand_over
         conversion = self.clock.conversion
         self._write(writer.time_conv(*conversion))
@@ -150,6 +153,7 @@ class Output:
     def drain(self) -> None:
         """Wait until all that has been sent is written."""
         self._submit(self._store.flush)
+        self._submit(self._file.flush)
         self._worker.drain()
 
     def close(self) -> None:

@@ -17,8 +17,9 @@ _BACKLOG = 8  # lots that may wait for the thread before the tracer waits too
 class Worker:
     """Runs tasks in order. After one has failed, it runs only those that are `always` run."""
 
-    def __init__(self, busy_cpus: Collection[int]) -> None:
+    def __init__(self, busy_cpus: Collection[int], after_lot: Callable[[], None]) -> None:
         self.error: Exception | None = None
+        self._after_lot = after_lot
         self._gathered: list[Callable[[], object]] = []
         self._lots: queue.SimpleQueue[list[Callable[[], object]]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, args=[busy_cpus], daemon=True)
@@ -75,4 +76,5 @@ class Worker:
         while lot := self._lots.get():
             for task in lot:
                 task()
+            self._attempt(self._after_lot)
             del lot, task  # they hold the memory of a process that may have ended

@@ -30,14 +30,19 @@ class Allowance(Flag):
     NOTHING = 0
     TRANSLATE = auto()
     SHARE_UNITS = auto()
+    REUSE_MEMORY = auto()
     SPLIT_VECTORS = auto()  # into single buffers, to continue a transfer
     RESTART = auto()  # a sleep, which only tracing wakes for a signal that is ignored
-    ALL = TRANSLATE | SHARE_UNITS | SPLIT_VECTORS | RESTART
+    ALL = TRANSLATE | SHARE_UNITS | REUSE_MEMORY | SPLIT_VECTORS | RESTART
 
 
 _CALLS: dict[Allowance, Sequence[tuple[int, ...]]] = {
     Allowance.TRANSLATE: _NEEDED,
     Allowance.SHARE_UNITS: ((257, 2**64 - 100, 0, os.O_CLOEXEC), (9, 0, 4096, 5, 0x02, 3)),
+    Allowance.REUSE_MEMORY: (
+        *((257, 2**64 - 100, 0, access | os.O_CLOEXEC) for access in (os.O_RDONLY, os.O_RDWR)),
+        *((9, 0, 4096, 5, 0x22, 2**64 - 1), (9, 0, 4096, 3, 0x01, 3, 4096)),
+    ),
     Allowance.SPLIT_VECTORS: ((1, 3), (44, 3), (45, 3)),  # write, sendto, recvfrom
     Allowance.RESTART: ((219,),),
 }

@@ -42,6 +42,7 @@ ROUTINES_TRAP: int
 ROUTINES_SAVED: int
 ROUTINES_BLOCKED: int
 ROUTINES_SENT: int
+ROUTINES_MAP: int
 
 def cpu_features() -> bytes:
     """CPUID's feature bits."""

@@ -5,23 +5,18 @@ from __future__ import annotations
 import contextlib
 import errno
 import mmap
-import os
 from collections.abc import Callable
 from copy import copy
 
 from ptcap.capture.software.code.address_space import Listener, Region, Space
 from ptcap.capture.software.tracing.inject import Call
-from ptcap.capture.software.tracing.syscalls import CLOSE, MADVISE, OPENAT
-from ptcap.capture.software.translator import _native, home, private_unit
-from ptcap.capture.software.translator.home import Home
-from ptcap.capture.software.translator.private_unit import PrivateUnit
-from ptcap.capture.software.translator.shared_memory import EXECUTABLE, Shared, map_at
+from ptcap.capture.software.translator import _native
+from ptcap.capture.software.translator.mapping import EXECUTABLE, map_path, path_for
+from ptcap.capture.software.translator.process_memory import Memory
 from ptcap.capture.software.translator.shared_unit import Read, SharedUnit
 from ptcap.capture.software.translator.unit import Unit
 
-LARGEST_PRIVATE_UNIT = 256 << 20
 _BELOW_HOME, _ABOVE_HOME = 2 << 30, 8 << 30  # the units' room, and the areas'
-_AT_FDCWD = 2**64 - 100
 _NOWHERE = range(0)
 _NO_LANDING = (1 << 63).to_bytes(8, "little")  # as UNIT_NEGATED
 
@@ -37,20 +32,10 @@ class Binding:
 class CodeCache(Listener):
     """`on_unbind` must get running threads out of a unit whose code has gone."""
 
-    def __init__(
-        self,
-        space: Space,
-        map_shared: Callable[[range, int], Shared],
-        address: int,
-        on_unbind: Callable[[], None],
-    ) -> None:
-        """`map_shared` takes the addresses, and how many of the bytes are code."""
-        self._floor = private = address - LARGEST_PRIVATE_UNIT
-        shared = map_shared(range(address, address + home.FIRST_SIZE), _native.HOME_DATA)
-        self.home = Home(shared, private)
-        size = private_unit.FIRST_SIZE
-        shared = map_shared(range(private, private + size), size)
-        self.private = PrivateUnit(space, shared, self.home.unit_header(0))
+    def __init__(self, space: Space, memory: Memory, on_unbind: Callable[[], None]) -> None:
+        self.memory, self.home, self.private = memory, memory.home, memory.private
+        self.private.space = space
+        self._floor, address = self.private.shared.address, self.home.address
         self.bindings: list[Binding] = []
         self.changes = 0  # to the bindings
         self.unshared: set[Region] = set()  # those that could be shared, but were not
@@ -76,8 +61,6 @@ class CodeCache(Listener):
 
     def close(self) -> None:
         self._space.listener = Listener()
-        self.home.shared.close()
-        self.private.shared.close()
 
     def owns(self, address: int) -> bool:
         is_near = self._floor <= address <= self.home.address
@@ -116,18 +99,9 @@ class CodeCache(Listener):
             or len(self.bindings) == _native.MOST_BINDINGS
         ):
             raise OSError(errno.ENOMEM, "it has too much code")
-        path = f"/proc/{os.getpid()}/fd/{unit.descriptor}"
-        if not os.path.samestat(os.stat(f"/proc/{tid}/root{path}"), os.fstat(unit.descriptor)):
-            raise FileNotFoundError(errno.ENOENT, "it has another /proc")
-        flags = os.O_RDONLY | os.O_CLOEXEC
-        theirs = call(OPENAT, _AT_FDCWD, self.home.scratch(path.encode()), flags)
-        try:
-            self._floor = span.start
-            map_at(call, span, EXECUTABLE, mmap.MAP_PRIVATE, theirs)
-            if not forks:
-                call(MADVISE, span.start, len(span), mmap.MADV_DONTFORK)
-        finally:
-            call(CLOSE, theirs)
+        path = self.home.scratch(path_for(tid, unit.descriptor))
+        self._floor = span.start
+        map_path(call, self.home.address, path, span, EXECUTABLE, mmap.MAP_PRIVATE, forks=forks)
         self.bindings.append(binding := Binding(unit, read, span))
         self.home.list_unit(len(self.bindings) - 1, _NOWHERE, span.start)
         self.changes += 1

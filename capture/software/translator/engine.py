@@ -14,12 +14,11 @@ from ptcap.capture.software.tracing.inject import injection
 from ptcap.capture.software.tracing.seccomp import Allowance
 from ptcap.capture.software.tracing.stop_queue import StopQueue
 from ptcap.capture.software.tracing.syscalls import MUNMAP
-from ptcap.capture.software.translator import code_cache
+from ptcap.capture.software.translator import private_unit
 from ptcap.capture.software.translator._native import SLOT_CALLED, SLOT_IN_KERNEL, SLOT_R11
 from ptcap.capture.software.translator.code_cache import CodeCache
 from ptcap.capture.software.translator.library import Library, can_be_shared
 from ptcap.capture.software.translator.recovery import take_entries
-from ptcap.capture.software.translator.shared_memory import Shared
 from ptcap.capture.software.translator.shared_unit import capacity
 from ptcap.capture.target import ptrace
 
@@ -67,7 +66,7 @@ class Translator:
             pass
         elif not cache.private.cramped:
             return False
-        elif cache.private.shared.size >= code_cache.LARGEST_PRIVATE_UNIT:
+        elif cache.private.shared.size >= private_unit.LARGEST_SIZE:
             self._hold(cache.clear_private_unit, set(thread.process.space.pids))
         else:
             with injection(thread, self._stops) as call:
@@ -126,6 +125,7 @@ class Translator:
         if cache := process.cache:
             process.cache = None
             cache.close()
+            self._library.pool.take_back(cache.memory)
             if thread:
                 with contextlib.suppress(OSError), injection(thread, self._stops) as call:
                     for span in cache.spans:
@@ -133,14 +133,13 @@ class Translator:
 
     def _create_cache(self, thread: Thread, addresses: range) -> CodeCache:
         process = thread.process
-        no_name, evict = process.space.find(b"\0"), partial(_evict, process.threads)
+        give, evict = self._library.pool.give, partial(_evict, process.threads)
         with injection(thread, self._stops) as call:
-            map_shared = partial(Shared, call, thread.tid, no_name)
             for address in addresses[:-1]:
                 with contextlib.suppress(FileExistsError):
-                    process.cache = CodeCache(process.space, map_shared, address, evict)
+                    process.cache = CodeCache(process.space, give(call, thread, address), evict)
                     return process.cache
-            process.cache = CodeCache(process.space, map_shared, addresses[-1], evict)
+            process.cache = CodeCache(process.space, give(call, thread, addresses[-1]), evict)
             return process.cache
 
     def _add_large_areas(self, thread: Thread, cache: CodeCache) -> None:

@@ -10,8 +10,10 @@ from ptcap.capture.software.translator.log_areas import AREA_SIZE, LogAreas
 from ptcap.capture.software.translator.shared_memory import Shared
 
 FIRST_SIZE = layout.HOME_SIZE + 4 * AREA_SIZE
+FIRST_PAGE = layout.ROUTINES.ljust(layout.HOME_GATES, b"\0") + GATES  # as far as it is used
 
 _UNIT_HEADER = struct.Struct("<5Q")
+_ZEROS = memoryview(bytes(layout.HOME_SIZE))
 
 
 class Home:
@@ -24,9 +26,15 @@ class Home:
         self._words = memory.cast("Q")
         self._table = memory[layout.HOME_TABLE :].cast("i")
         self._guards: list[range] = []
-        memory[: len(layout.ROUTINES)] = layout.ROUTINES
-        memory[layout.HOME_GATES : layout.HOME_GATES + len(GATES)] = GATES
-        self._words[layout.HOME_PRIVATE // 8] = private_unit
+        memory[: len(FIRST_PAGE)] = FIRST_PAGE
+        self._words[layout.HOME_PRIVATE // 8] = self._private_unit = private_unit
+
+    def clear(self) -> None:
+        """For another process."""
+        self._bytes[:] = _ZEROS
+        self._words[layout.HOME_PRIVATE // 8] = self._private_unit
+        self._guards.clear()
+        self.areas.forget_use()
 
     def unit_header(self, base: int) -> bytes:
         """How a unit starts in this process."""
@@ -34,8 +42,8 @@ class Home:
         return _UNIT_HEADER.pack(base, -base % 2**64, self.address, *routines)
 
     def scratch(self, text: bytes) -> int:
-        """The address of a copy of `text`, as a C string."""
-        self._bytes[layout.HOME_SCRATCH : layout.HOME_SCRATCH + len(text) + 1] = text + b"\0"
+        """The address of a copy of `text`."""
+        self._bytes[layout.HOME_SCRATCH : layout.HOME_SCRATCH + len(text)] = text
         return self.address + layout.HOME_SCRATCH
 
     def list_unit(self, index: int, code: range, unit: int) -> None:
@@ -54,7 +62,7 @@ class Home:
         self._table[target & 0xFFFF] = 0
 
     def forget_landings(self) -> None:
-        self._bytes[layout.HOME_TABLE :] = bytes(layout.HOME_SIZE - layout.HOME_TABLE)
+        self._bytes[layout.HOME_TABLE :] = _ZEROS[layout.HOME_TABLE :]
 
     def guard(self, start: int, end: int) -> None:
         """Have every system call that changes the mappings of this range trap, from now on."""

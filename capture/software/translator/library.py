@@ -1,4 +1,4 @@
-"""The shared units that a supervisor has at hand, for all its processes and recordings."""
+"""The shared units and the spare memory that a supervisor has for all its recordings."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ptcap.capture.software.code.address_space import Region, Space
 from ptcap.capture.software.code.mapped_files import MappedFile
 from ptcap.capture.software.translator.disk_cache import DiskCache
+from ptcap.capture.software.translator.process_memory import MemoryPool
 from ptcap.capture.software.translator.shared_unit import Read, Shape, SharedUnit
 
 # The least recently bound make way beyond these. A process that uses one keeps it alive.
@@ -30,6 +31,7 @@ class Library:
     """Two files never share a unit here, since a page that one adds could differ in the other."""
 
     def __init__(self, disk: DiskCache | None) -> None:
+        self.pool = MemoryPool()
         self._disk = disk
         self._most_alive = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8  # each has two files
         self._units: dict[tuple[object, Shape], _Held] = {}

@@ -55,6 +55,10 @@ class LogAreas:
         """Whether too few are left for threads to run while the encoder works."""
         return self._total - self._held < 3
 
+    @property
+    def are_in_use(self) -> bool:
+        return self._held > 0
+
     def double(self, call: Call) -> None:
         self._grow(call, self._total, AREA_SIZE)
 
@@ -62,6 +66,9 @@ class LogAreas:
         is_busy = self._filled == _BUSY
         self._filled += is_busy
         return is_busy
+
+    def forget_use(self) -> None:
+        self._filled = 0
 
     def add_large(self, call: Call) -> None:
         self._grow(call, _LARGE_AREAS, _LARGE_SIZE)

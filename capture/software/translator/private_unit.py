@@ -11,7 +11,7 @@ from ptcap.capture.software.translator import _native
 from ptcap.capture.software.translator.shared_memory import Shared
 from ptcap.capture.software.translator.unit import Code, Kind, Unit, code_to_translate
 
-FIRST_SIZE = 1 << 20
+FIRST_SIZE, LARGEST_SIZE = 1 << 20, 256 << 20
 _HEADROOM = 256 << 10
 _BUCKETS = 1 << 15
 
@@ -19,20 +19,21 @@ _BUCKETS = 1 << 15
 class PrivateUnit(Unit):
     """Code is only ever added, until `clear`. Its addresses are the process's."""
 
-    def __init__(self, space: Space, shared: Shared, header: bytes) -> None:
+    def __init__(self, shared: Shared, header: bytes) -> None:
         """`header` is the process's part of it."""
         super().__init__(shared.view())
         self.shared = shared
-        self._space, self._header = space, header
+        self.space: Space | None = None  # that of the process which has it now
+        self._header = header
         self._pages: set[int] = set()  # those with blocks that trust their code not to change
         self._checked: dict[int, dict[int, tuple[bytes, int]]] = {}  # the others' code and birth
         self._start()
 
     def clear(self) -> None:
         """Drop every translation. No thread may be in the unit, and no table may lead to it."""
-        self.tables[0][_native.UNIT_BUCKETS : _native.UNIT_BUCKETS + 4 * _BUCKETS] = bytes(
-            4 * _BUCKETS
-        )
+        memory, _, pieces = self.tables
+        if pieces:
+            memory[_native.UNIT_BUCKETS : _native.UNIT_BUCKETS + 4 * _BUCKETS] = bytes(4 * _BUCKETS)
         self._pages.clear()
         self._checked.clear()
         self._start()
@@ -80,7 +81,8 @@ class PrivateUnit(Unit):
 
     def _code_at(self, tid: int, ip: int, is_needed: bool) -> tuple[Code, bool] | None:
         """A block stays within its page, unless it starts in the last few bytes."""
-        space, address, looker = self._space, ip & -PAGE, tid if is_needed else None
+        space, address, looker = self.space, ip & -PAGE, tid if is_needed else None
+        assert space
         if ip in space.triggers or not (is_needed or space.is_stable(ip)):
             return None
         if not (page := space.page(address, looker)) or not (region := space.region(address)):

@@ -4,7 +4,8 @@
 
 #include "encoder.h"
 
-#define MOST_CALLS (1 << 20) /* beyond which their slots are forgotten */
+#define MOST_CALLS (1 << 20)        /* beyond which their slots are forgotten */
+#define WORTH_UNLOCKING (128 << 10) /* bytes of log, which take longer than passing the GIL on */
 
 static PyObject *new_encoder(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -53,13 +54,14 @@ static bool make_room_for_calls(PyObject *array)
 static PyObject *run(struct encoder *encoder, struct job *job)
 {
     const uint8_t *log = job->log;
-    ptrdiff_t size;
 
     if (job->values.state)
         begin_block(&job->values, encoder->written);
-    Py_BEGIN_ALLOW_THREADS
-    size = encode_log(encoder, job);
-    Py_END_ALLOW_THREADS
+    PyThreadState *thread = job->log_end - log >= WORTH_UNLOCKING ? PyEval_SaveThread() : NULL;
+    ptrdiff_t size = encode_log(encoder, job);
+
+    if (thread)
+        PyEval_RestoreThread(thread);
     if (size < 0)
         return PyErr_Format(PyExc_ValueError, "the program overwrote its log of branches");
     if (job->pointers.failed)

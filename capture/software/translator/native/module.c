@@ -161,6 +161,7 @@ static bool add_layout(PyObject *module)
         NUMBER(SLOT_R10), NUMBER(SLOT_R11), NUMBER(RCX_IN_R11), NUMBER(HOME_AWAITED), NUMBER(AWAITED_SIZE),
         NUMBER(COUNTING_BITMAP), NUMBER(COUNTING_CODE),
         ROUTINE(SYSTEM_CALL), ROUTINE(TRAP), ROUTINE(SAVED), ROUTINE(BLOCKED), ROUTINE(SENT),
+        ROUTINE(MAP),
     };
     /* clang-format on */
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)

@@ -184,6 +184,36 @@
     look_up
 6:  trap
 
+/*
+ * The tracer's way to map a file for one stop. The registers hold the call that opens it, and
+ * mmap's flags and offset; its first three arguments are in r12 to r14. If the file lands there,
+ * it gets any advice in r15. The three results are left in r8, rbp and r15.
+ */
+    public ROUTINES_MAP
+    syscall
+    mov r8, rax
+    test rax, rax
+    js 2f
+    mov eax, 9 /* mmap */
+    mov rdi, r12
+    mov rsi, r13
+    mov rdx, r14
+    syscall
+    mov rbp, rax
+    cmp rax, r12
+    jne 1f
+    mov edx, r15d
+    test edx, edx
+    jz 1f
+    mov eax, 28 /* madvise */
+    syscall
+    mov r15, rax
+1:  mov eax, 3 /* close */
+    mov edi, r8d
+    syscall
+2:  xor edx, edx
+    jmp .Lblock_signals
+
 /* Stops the thread for the tracer, with every other signal held off. rcx holds the origin. */
     public ROUTINES_TRAP
 .Ltrap:
@@ -195,10 +225,11 @@
     mov gs:[SLOT_TRAP + 40], r11
     mov gs:[SLOT_ORIGIN], rcx
     public ROUTINES_SAVED
+    mov rdx, gs:[SLOT_MASK_AT]
+.Lblock_signals:
     mov eax, 14 /* rt_sigprocmask */
     mov edi, 2  /* SIG_SETMASK */
     lea rsi, [rip + 2f]
-    mov rdx, gs:[SLOT_MASK_AT]
     mov r10d, 8
     syscall
     public ROUTINES_BLOCKED

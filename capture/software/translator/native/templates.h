@@ -29,7 +29,7 @@ extern const uint8_t SYSTEM_CALL_WORD[], SYSTEM_CALL_ROUTINE[];
 extern const uint8_t BORN_LOW[], BORN_HIGH[], BORN_TRAP[];
 extern const uint8_t CHECK_STALE[], CHECK_TRAP[], COMPARE_NEGATED[], COMPARE_STALE[];
 extern const uint8_t ROUTINES_SYSTEM_CALL[], ROUTINES_TRAP[], ROUTINES_SAVED[];
-extern const uint8_t ROUTINES_BLOCKED[], ROUTINES_SENT[];
+extern const uint8_t ROUTINES_BLOCKED[], ROUTINES_SENT[], ROUTINES_MAP[];
 extern const uint8_t AWAIT_HOME[], AWAIT_TABLE[], OPEN_VALUES_TRAP[], CLOSE_VALUES_WORD[];
 extern const uint8_t IF_AWAITED_HOME[], IF_AWAITED_TABLE[], IF_AWAITED_ELSE[];
 

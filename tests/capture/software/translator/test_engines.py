@@ -127,9 +127,9 @@ def test_a_full_private_unit_is_cleared(monkeypatch):
     argv = [behaviour("tasks.c"), "cancellation"]
     patch_supervisor(
         monkeypatch,
-        "from ptcap.capture.software.translator import code_cache, engine, private_unit; "
+        "from ptcap.capture.software.translator import engine, private_unit; "
         "engine.can_be_shared = lambda _: False; "
-        "code_cache.LARGEST_PRIVATE_UNIT = private_unit.FIRST_SIZE; "
+        "private_unit.LARGEST_SIZE = private_unit.FIRST_SIZE; "
         "private_unit._HEADROOM = 700_000",
     )
     assert len(flows(record_as_native(argv))) == 2
