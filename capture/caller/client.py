@@ -120,6 +120,12 @@ class Client:
             f"ptcap's supervisor process ended with status {status}", remedy=remedy
         )
 
+    def dismiss(self) -> None:
+        """Let the supervisor exit meanwhile, so that `close` has less to wait for."""
+        with self._sending:
+            if not self.closed:
+                self._channel.say_no_more()
+
     def close(self) -> None:
         """Have the supervisor finish what it is recording, and wait for it to exit."""
         with self._sending:

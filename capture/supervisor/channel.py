@@ -132,6 +132,9 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
 
+    def say_no_more(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+
     def hang_up(self) -> None:
         """Close for the other end, even where a forked child has a copy of this one."""
         self._socket.shutdown(socket.SHUT_RDWR)

@@ -5,6 +5,7 @@ Unlike those of the hardware, snapshots do not overlap.
 
 from __future__ import annotations
 
+import mmap
 from collections import deque
 from collections.abc import Callable, Iterator, Set
 from typing import NamedTuple
@@ -85,7 +86,7 @@ class Streams:
         self._last = last
         self._streams: dict[int, _Stream] = {}
         self._ended: deque[_Stream] = deque()
-        self._buffer = memoryview(bytearray(_BUFFER))
+        self._buffer = memoryview(mmap.mmap(-1, _BUFFER, mmap.MAP_PRIVATE))  # untouched until used
 
     def add(self, pid: int, tid: int, entries: Entries, ranges: bytes, has_births: bool) -> None:
         if (stream := self._streams.get(tid)) is None:

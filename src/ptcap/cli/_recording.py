@@ -139,6 +139,7 @@ class Conversation:
         with progress("recording", quiet=self._quiet) as self._update:
             self.request = self.request._replace(progress=self._update is not None)
             last = converse(client, self.request, on_news=self._tell, sent=sent)
+        client.dismiss()
         if isinstance(last, Plan):
             _show.echo_lines(last.description.splitlines())
             return 0
