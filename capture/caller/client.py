@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import signal
-import socket
 import sys
 import threading
 import weakref
@@ -13,7 +12,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from ptcap.capture.caller.fork import SUPERVISOR, ForkedSupervisor
-from ptcap.capture.supervisor.channel import Channel, Control, Leaving, Live, Record, Saved
+from ptcap.capture.supervisor.channel import (
+    Channel,
+    Control,
+    Leaving,
+    Live,
+    Record,
+    Saved,
+    connected_pair,
+)
 from ptcap.errors import PtcapError, RecordingError
 
 if TYPE_CHECKING:
@@ -57,13 +64,15 @@ class Client:
 
     def __init__(self, start: Callable[[int], Process] = spawn) -> None:
         """`start` is given the supervisor's end of the socket."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = start(theirs.fileno())
+        ours, theirs = connected_pair()
+        self._channel = Channel(ours)
+        try:
+            self._process = start(theirs)
+        finally:
+            os.close(theirs)
         self.pid = self._process.pid
         self.last_error: PtcapError | None = None  # after which the supervisor is ready for more
         self._folder: str | None = None  # of the recording under way
-        self._channel = Channel(ours)
         self._sending = threading.Lock()
         self._owner = os.getpid()
         self._closer = weakref.finalize(self, _close, self._channel, self._process, self._owner)

@@ -9,7 +9,6 @@ import os
 import select
 import shutil
 import signal
-import socket
 import threading
 import time
 from typing import NoReturn
@@ -34,7 +33,7 @@ def main(descriptor: int) -> NoReturn:
     """Serve the caller at the other end of a socket, until either it or the program has gone."""
     name_flags()
     os.set_inheritable(descriptor, False)
-    channel = Channel(socket.socket(fileno=descriptor))
+    channel = Channel(descriptor)
     request, descriptors = channel.receive()
     if not isinstance(request, Serve):
         os._exit(0)

@@ -1,12 +1,15 @@
-"""The socket between a caller and its supervisor, and the messages that cross it."""
+"""The socket between a caller and its supervisor, and the messages that cross it.
+
+`socket` and `pickle` add nothing that is needed to their C modules, and 5 ms to every recording.
+"""
 
 from __future__ import annotations
 
+import _pickle as pickle
+import _socket as socket
 import array
 import os
-import pickle
 import select
-import socket
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -84,11 +87,16 @@ class Saved(NamedTuple):
     timed_out: bool = False
 
 
+def connected_pair() -> tuple[int, int]:
+    first, second = socket.socketpair()
+    return first.detach(), second.detach()
+
+
 class Channel:
     """One end of the socket."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -10,7 +10,6 @@ import contextlib
 import gc
 import os
 import resource
-import socket
 from pathlib import Path
 
 from ptcap.capture.backend import Backend, load_backend
@@ -36,7 +35,7 @@ def main(descriptor: int) -> None:
     failures.keep_reserve()
     if not machine.has_pmu():
         load_backend("software")  # while the caller is still putting its request together
-    supervisor = _Supervisor(Channel(socket.socket(fileno=descriptor)))
+    supervisor = _Supervisor(Channel(descriptor))
     try:
         supervisor.serve()
     finally:

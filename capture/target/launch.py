@@ -1,14 +1,14 @@
 """Forks the child that becomes the target, in the state that the caller would have given it."""
 
+import _socket as socket  # as in channel.py
 import errno
 import fcntl
 import functools
 import os
 import resource
 import signal
-import socket
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 from ptcap.capture.target import repeatable
@@ -57,7 +57,7 @@ class Launch:
 
     def check(self) -> None:
         """Wait for the exec, and raise LaunchError if it failed."""
-        with self._socket:
+        with closing(self._socket):
             report = self._socket.recv(16)
         if report:
             raise _explain(self._command, int(report))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _pickle as pickle  # as in channel.py
 import os
-import pickle
 
 from zlib_ng import zlib_ng
 

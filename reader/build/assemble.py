@@ -12,7 +12,6 @@ from ptcap import __version__
 from ptcap.reader.build.image_search import DELETED
 from ptcap.reader.build.images import Images
 from ptcap.reader.build.split_recording import Mapped, SplitRecording
-from ptcap.reader.build.untimed import untimed_code
 from ptcap.reader.files import Checksum, NewFile, checksum_of
 from ptcap.reader.model import KERNEL_PID, SOFTWARE_CPU, Mapping, Target, is_generated
 from ptcap.reader.perfdata.records import INODE
@@ -57,6 +56,8 @@ def assemble(
 
     problems = [*(origin.problems if origin else ()), *recording.problems, *images.problems()]
     if recording.cpu != SOFTWARE_CPU:  # which gives the time at each change
+        from ptcap.reader.build.untimed import untimed_code
+
         problems += untimed_code(recording.config, recording.clock, mappings, recording.task_events)
     has_kernel = any(m.image for m in mappings if m.pid == KERNEL_PID)
     reported = any(problem.kind == "missing-kernel" for problem in problems)

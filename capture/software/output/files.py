@@ -63,6 +63,7 @@ class Output:
         )
         self._worker = Worker(job.target.cpus or (), self._file.flush)
         self._submit, self.hand_over = self._worker.submit, self._worker.hand_over
+        self.meanwhile = self._worker.meanwhile
         conversion = self.clock.conversion
         self._write(writer.time_conv(*conversion))
         self._write(

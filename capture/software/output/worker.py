@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import signal
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 _HANDLED = (signal.SIGTERM, signal.SIGURG, signal.SIGALRM, signal.SIGIO)
 _LOT = 32  # tasks that are handed over together, since each waking of the thread costs a stop
 _BACKLOG = 8  # lots that may wait for the thread before the tracer waits too
+
+Meanwhile = Callable[[Callable[[], None]], contextlib.AbstractContextManager[None]]
 
 
 class Worker:
@@ -47,11 +50,20 @@ class Worker:
 
     def drain(self) -> None:
         """Wait until all that has been submitted is done."""
+        with self.meanwhile(lambda: None):
+            pass
+
+    @contextlib.contextmanager
+    def meanwhile(self, function: Callable[[], None]) -> Iterator[None]:
+        """Run a function that raises nothing, and wait for it at the end."""
         done = threading.Lock()
         done.acquire()
-        self._gathered.append(done.release)
+        self._gathered += [function, done.release]
         self._put()
-        done.acquire()
+        try:
+            yield
+        finally:
+            done.acquire()
 
     def close(self) -> None:
         self._put()

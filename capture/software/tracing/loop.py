@@ -35,7 +35,6 @@ from ptcap.capture.software.translator.engine import Translator
 from ptcap.capture.software.translator.library import Library
 from ptcap.capture.software.translator.recovery import At
 from ptcap.capture.target import ptrace
-from ptcap.capture.target.seize import seize_all
 
 _OPTIONS = (
     ptrace.O_TRACESYSGOOD
@@ -62,7 +61,9 @@ class PtraceLoop:
         self._stops = stops = StopQueue()
         self._new_tasks = NewTasks(stops, self.threads, notices)
         follows_forks = job.target.mode != "region"
-        self._translator = Translator(stops, library, self.hold, follows_forks=follows_forks)
+        self._translator = Translator(
+            stops, library, self.hold, output.meanwhile, follows_forks=follows_forks
+        )
         files = MappedFiles(job.files, self._found_rseq)
         self._tasks = Tasks(self.threads, output, files, watch, self._translator)
         self._repairs = interruptions.Repairs(output.clock.seconds, notices.disturbed)
@@ -91,6 +92,8 @@ class PtraceLoop:
             self._tasks.adopt(target.pid, [target.pid], [target.pid], exec=True)
             self._finish_exec(self.threads[target.pid])
             return
+        from ptcap.capture.target.seize import seize_all
+
         tids = seize_all(target.pid, _OPTIONS)
         recorded = [target.tid] if target.mode == "region" else tids
         self._unvetted = set(tids)

@@ -22,6 +22,7 @@ from zlib_ng import zlib_ng
 from ptcap import __version__
 from ptcap.capture.host import cache_folder
 from ptcap.capture.software.code.address_space import PAGE
+from ptcap.capture.software.output.worker import Meanwhile
 from ptcap.capture.software.translator import _native
 from ptcap.capture.software.translator.shared_unit import Read, Shape, SharedUnit
 from ptcap.reader.files import BLOCK, blocks_of
@@ -41,8 +42,8 @@ class DiskCache:
             sample = zlib_ng.crc32(read(min(_SAMPLE_SIZE, shape.size - offset), offset), sample)
         return f"{zlib_ng.crc32(_key(shape)):08x}-{sample:08x}"
 
-    def load(self, name: str, shape: Shape) -> SharedUnit | None:
-        """The caller must still see whether the unit `matches` its code."""
+    def load(self, name: str, shape: Shape, meanwhile: Meanwhile) -> SharedUnit | None:
+        """Another CPU loads half of it. The caller must still see whether it `matches` its code."""
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with (
             contextlib.suppress(OSError, ValueError, MemoryError, struct.error),
@@ -53,7 +54,7 @@ class DiskCache:
             if stat.S_ISREG(status.st_mode) and cache_folder.is_private(status):
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
-                return _read(file, status.st_size, shape)
+                return _read(file, status.st_size, shape, meanwhile)
         return None
 
     def save(self, name: str, unit: SharedUnit) -> None:
@@ -94,7 +95,7 @@ def _key(shape: Shape) -> bytes:
     return f"{_maker()} {tuple(shape)}".encode()
 
 
-def _read(file: io.FileIO, size: int, shape: Shape) -> SharedUnit | None:
+def _read(file: io.FileIO, size: int, shape: Shape, meanwhile: Meanwhile) -> SharedUnit | None:
     header = file.read(_HEADER.size)
     expected, key_size, offsets_size, blocks_size, pieces_size, used = _HEADER.unpack(header)
     crc32, unit = zlib_ng.crc32(header[4:]), SharedUnit(shape)
@@ -102,28 +103,40 @@ def _read(file: io.FileIO, size: int, shape: Shape) -> SharedUnit | None:
     if size != _HEADER.size + key_size + tables_size + used or used > unit.size:
         return None
 
-    def fill(buffer: bytearray | memoryview) -> None:
+    def take(count: int) -> bytearray:
         nonlocal crc32
-        file.readinto(buffer)
-        crc32 = zlib_ng.crc32(buffer, crc32)
+        file.readinto(part := bytearray(count))
+        crc32 = zlib_ng.crc32(part, crc32)
+        return part
 
-    key, offsets = bytearray(key_size), bytearray(offsets_size)
-    fill(key)
-    fill(offsets)
-    if key != _key(shape):
+    if take(key_size) != _key(shape):
         return None
-    for offset in array("I", offsets):
-        unit.pages[offset] = page = file.read(PAGE)
-        crc32 = zlib_ng.crc32(page, crc32)
-    unit.tables = (unit.tables[0], bytearray(blocks_size), bytearray(pieces_size))
-    fill(unit.tables[1])
-    fill(unit.tables[2])
-    buffer = memoryview(bytearray(BLOCK))
-    for offset in range(0, used, BLOCK):
-        fill(block := buffer[: used - offset])
-        if os.pwrite(unit.descriptor, block, offset) != len(block):
+    of_memory = None
+
+    def copy_memory() -> None:
+        nonlocal of_memory
+        with contextlib.suppress(OSError, ValueError, MemoryError):
+            of_memory = _copy(file.fileno(), size - used, size, unit.descriptor)
+
+    with meanwhile(copy_memory):
+        for offset in array("I", take(offsets_size)):
+            unit.pages[offset] = page = file.read(PAGE)
+            crc32 = zlib_ng.crc32(page, crc32)
+        unit.tables = (unit.tables[0], take(blocks_size), take(pieces_size))
+    is_whole = of_memory is not None and zlib_ng.crc32_combine(crc32, of_memory, used) == expected
+    return unit if is_whole else None
+
+
+def _copy(source: int, start: int, end: int, target: int) -> int | None:
+    """Copy a part of a file to the start of another, and return its CRC unless it falls short."""
+    crc32, buffer = 0, memoryview(bytearray(min(BLOCK, end - start)))
+    for offset in range(start, end, BLOCK):
+        block = buffer[: end - offset]
+        os.preadv(source, [block], offset)
+        if os.pwrite(target, block, offset - start) != len(block):
             return None
-    return unit if crc32 == expected else None
+        crc32 = zlib_ng.crc32(block, crc32)
+    return crc32
 
 
 def _replace(folder: int, name: str, unit: SharedUnit) -> None:

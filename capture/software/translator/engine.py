@@ -9,6 +9,7 @@ from functools import partial
 
 from ptcap.capture.host._native import read_tsc
 from ptcap.capture.software.code.address_space import Region
+from ptcap.capture.software.output.worker import Meanwhile
 from ptcap.capture.software.thread import InCache, Process, Thread
 from ptcap.capture.software.tracing.inject import injection
 from ptcap.capture.software.tracing.seccomp import Allowance
@@ -38,12 +39,13 @@ class Translator:
         stops: StopQueue,
         library: Library,
         hold: Callable[[Callable[[], None], set[int]], None],
+        meanwhile: Meanwhile,
         *,
         follows_forks: bool,
     ) -> None:
         """`hold` runs a function once all threads of some processes have stopped."""
         self._stops, self._library, self._hold = stops, library, hold
-        self._follows_forks = follows_forks
+        self._meanwhile, self._follows_forks = meanwhile, follows_forks
 
     def make_room(self, thread: Thread) -> bool:
         """See to it that the thread can enter. If that took any work, it must go round again."""
@@ -170,7 +172,9 @@ class Translator:
                 return False
             if not (is_fresh or process.space.is_pristine(region, thread.tid)):
                 return False
-            unit, read = self._library.unit_for(process.space, region, is_tight=is_tight)
+            unit, read = self._library.unit_for(
+                process.space, region, self._meanwhile, is_tight=is_tight
+            )
             binding = next((binding for binding in cache.bindings if binding.unit is unit), None)
             if binding and binding.code:  # the process has mapped the same code twice
                 return False

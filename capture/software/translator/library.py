@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ptcap.capture.software.code.address_space import Region, Space
 from ptcap.capture.software.code.mapped_files import MappedFile
+from ptcap.capture.software.output.worker import Meanwhile
 from ptcap.capture.software.translator.disk_cache import DiskCache
 from ptcap.capture.software.translator.process_memory import MemoryPool
 from ptcap.capture.software.translator.shared_unit import Read, Shape, SharedUnit
@@ -36,22 +37,25 @@ class Library:
         self._most_alive = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8  # each has two files
         self._units: dict[tuple[object, Shape], _Held] = {}
 
-    def unit_for(self, space: Space, region: Region, *, is_tight: bool) -> tuple[SharedUnit, Read]:
+    def unit_for(
+        self, space: Space, region: Region, meanwhile: Meanwhile, *, is_tight: bool
+    ) -> tuple[SharedUnit, Read]:
         """For a whole mapping of a file, or the vdso. Raises OSError if there is no memory."""
         identity, read = _source(space, region)
         key = identity, _shape(space, region, is_tight)
         if key not in self._units and len(SharedUnit.alive) >= self._most_alive:
             raise OSError(errno.EMFILE, "too many units are in use")
         held = self._units.pop(key, None)
+        is_known = held is not None
         if held and held.unit.full:
             held = _Held(SharedUnit(key[1]), held.name)
         elif not (held and (_is_checked(held, region.file) or held.unit.matches(read))):
             name = self._disk.name_for(key[1], read) if self._disk else ""
-            unit = self._disk and self._disk.load(name, key[1])
+            unit = self._disk and self._disk.load(name, key[1], meanwhile)
             held = _Held(unit if unit and unit.matches(read) else SharedUnit(key[1]), name)
         is_at_rest = region.file and region.file.changed < time.time_ns() - _AT_REST
         self._units[key] = held._replace(checked=region.file if is_at_rest else None)
-        if len(self._units) > 1:
+        if len(self._units) > 1 and not is_known:
             self._make_way()
         return held.unit, read
 

@@ -151,13 +151,19 @@ class Elf:
 
     @cached_property
     def sections(self) -> list[Section]:
-        rows, names = self._section_rows, b""
-        if self._shstrndx < len(rows):
-            offset, size = rows[self._shstrndx][4:6]
-            names = self.data[offset : offset + size]
-        return [Section(string_at(names, row[0]), *row[1:]) for row in rows]
+        names = self._section_names
+        return [Section(string_at(names, row[0]), *row[1:]) for row in self._section_rows]
+
+    @cached_property
+    def _section_names(self) -> bytes:
+        if self._shstrndx >= len(self._section_rows):
+            return b""
+        offset, size = self._section_rows[self._shstrndx][4:6]
+        return self.data[offset : offset + size]
 
     def section(self, name: str) -> Section | None:
+        if name.isascii() and name.encode() not in self._section_names:
+            return None
         return next((section for section in self.sections if section.name == name), None)
 
     def debug_section(self, name: str) -> Section | None:
