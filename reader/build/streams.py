@@ -303,6 +303,18 @@ class Streams:
         self._writers[idx, owner] = writer
         return writer
 
+    def set_aside(self, owner: Owner, idx: int) -> StreamWriter | None:
+        """Close a stream, and forget it until `take_back`. It must be its owner's only one."""
+        if writer := self._writers.pop((idx, owner), None):
+            writer.file.close()
+            self._open.pop(writer, None)
+            del self._names[owner], self.ledgers[owner]
+        return writer
+
+    def take_back(self, idx: int, writer: StreamWriter) -> None:
+        self._writers[idx, writer.owner] = writer
+        self._names[writer.owner], self.ledgers[writer.owner] = 1, Ledger()
+
     def close(self) -> None:
         for writer in self._open:
             writer.file.close()

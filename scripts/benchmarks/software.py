@@ -53,8 +53,9 @@ MAKEFILE = "CFLAGS = -O2\nmain: main.o $(patsubst %.c,%.o,$(wildcard part*.c))\n
 # The supervisor is the shell's parent.
 EXECS = """
 resident() { awk '/^VmRSS/ { print $2 * 1024 / 1e6 }' /proc/$PPID/status; }
-for i in $(seq 500); do /bin/true; done; resident
-for i in $(seq $0); do /bin/true; done; resident
+repeat() { i=0; while [ $((i += 1)) -le $1 ]; do /bin/true; done; }
+repeat 500; resident
+repeat $0; resident
 """
 
 
@@ -176,12 +177,10 @@ def memory(bench, record, clear):
     for what, path in (("5 MB", small), ("50 MB", large)):
         clear()
         bench.memory(f"Peak memory, `gzip` of {what}", [*record, "--", "gzip", "-kf", path])
-    clear()
     count = 100 if bench.quick else 5000
-    script = [*record, "--", "sh", "-c", EXECS, str(count)]
-    before, after = map(float, subprocess.check_output(list(map(str, script))).split())
-    bench.row(
-        f"The supervisor's memory after {count:,} more execs",
-        f"{after:.1f} MB",
-        f"before: {before:.1f} MB",
-    )
+    for options in ([], ["--lean"]):
+        clear()
+        script = [*record, *options, "--", "sh", "-c", EXECS, str(count)]
+        before, after = map(float, subprocess.check_output(list(map(str, script))).split())
+        what = " ".join([f"The supervisor's memory after {count:,} more execs", *options])
+        bench.row(what, f"{after:.1f} MB", f"before: {before:.1f} MB")

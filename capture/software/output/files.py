@@ -55,7 +55,7 @@ class Output:
         )
         self._beside = SideFiles(job.directory)
         self._streams = Streams(
-            self._store.write,
+            self._store,
             self._beside,
             settings,
             job.options.last,
@@ -83,7 +83,7 @@ class Output:
 
     @property
     def lean_streams(self) -> streams.Streams | None:
-        return self._store.streams if isinstance(self._store, InStreams) else None
+        return self._store.streams() if isinstance(self._store, InStreams) else None
 
     @property
     def saved_code(self) -> list[SavedCode]:

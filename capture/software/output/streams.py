@@ -6,30 +6,22 @@ Unlike those of the hardware, snapshots do not overlap.
 from __future__ import annotations
 
 import mmap
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Set
-from typing import NamedTuple
+from collections.abc import Iterator, Set
 
 from ptcap.capture.software.output import _native
 from ptcap.capture.software.output.log import Entries
 from ptcap.capture.software.output.side_files import Beside, SideFiles
+from ptcap.capture.software.output.trace_stores import Chunk, TraceStore
 from ptcap.reader.model import PSB
 
 _ENDED_RINGS = 256  # threads that have exited, and whose last moments are still kept
 _BUFFER = 1 << 20
+_PAGE_OF_WORDS = 3 * 32
 _VALUES_FOR_A_BYTE = 8  # of a ring, beyond which its oldest packets go with their values
 _NO_BIRTHS: frozenset[int] = frozenset()
 _NO_VALUES = bytearray()
-
-
-class Chunk(NamedTuple):
-    """Packets that belong at `offset` of a thread's stream, which is perf's queue `idx`."""
-
-    pid: int
-    tid: int
-    idx: int
-    offset: int
-    packets: bytes | memoryview
 
 
 class _Ring:
@@ -66,12 +58,33 @@ class _Stream:
         self.ring: _Ring | None = None
 
 
+class _Retired:
+    """What is left of the streams of threads that ended long ago: three words for each id."""
+
+    def __init__(self) -> None:
+        self._pages: dict[int, array[int]] = {}
+
+    def put(self, tid: int, stream: _Stream) -> None:
+        page, at = divmod(3 * tid, _PAGE_OF_WORDS)
+        if page not in self._pages:
+            self._pages[page] = array("Q", [0]) * _PAGE_OF_WORDS
+        self._pages[page][at : at + 3] = array("Q", (stream.idx + 1, stream.size, stream.stored))
+
+    def get(self, pid: int, tid: int) -> _Stream | None:
+        page, at = divmod(3 * tid, _PAGE_OF_WORDS)
+        if page not in self._pages or not self._pages[page][at]:
+            return None
+        stream = _Stream(self._pages[page][at] - 1, pid)
+        stream.size, stream.stored = self._pages[page][at + 1 : at + 3]
+        return stream
+
+
 class Streams:
-    """Encodes logs into chunks, for `write`."""
+    """Encodes logs into chunks, for the `store`."""
 
     def __init__(
         self,
-        write: Callable[[Chunk], None],
+        store: TraceStore,
         beside: SideFiles,
         settings: tuple[bool, bool, bool],
         last: int | None,
@@ -79,18 +92,20 @@ class Streams:
         has_values: bool = False,
     ) -> None:
         """`settings` are the arguments of `new_encoder`, and `last` the size of each ring."""
-        self._write = write
+        self._store, self._write = store, store.write
         self._beside = beside
         self._values_size = _native.VALUES_SIZE * has_values
         self._settings = settings
         self._last = last
         self._streams: dict[int, _Stream] = {}
-        self._ended: deque[_Stream] = deque()
+        self._ended: dict[int, None] = {}  # their threads' ids, oldest first
+        self._retired = _Retired()
+        self._count = 0
         self._buffer = memoryview(mmap.mmap(-1, _BUFFER, mmap.MAP_PRIVATE))  # untouched until used
 
     def add(self, pid: int, tid: int, entries: Entries, ranges: bytes, has_births: bool) -> None:
         if (stream := self._streams.get(tid)) is None:
-            stream = self._streams[tid] = _Stream(len(self._streams), pid)
+            stream = self._streams[tid] = self._open(pid, tid)
         if self._last is None:
             for packets, beside in self._encode(stream, entries, ranges):
                 if packets:
@@ -107,9 +122,13 @@ class Streams:
         """The thread is gone. Another that gets its id continues its stream."""
         if stream := self._streams.get(tid):
             stream.encoder, stream.values = None, _NO_VALUES
-            self._ended.append(stream)
-            if len(self._ended) > _ENDED_RINGS and (old := self._ended.popleft()).encoder is None:
-                old.ring = None
+            self._ended.pop(tid, None)
+            self._ended[tid] = None
+        if len(self._ended) > _ENDED_RINGS:
+            del self._ended[oldest := next(iter(self._ended))]
+            if (stream := self._streams.get(oldest)) and stream.encoder is None:
+                self._retired.put(oldest, self._streams.pop(oldest))
+                self._store.retire(oldest, stream.idx)
 
     def births(self) -> set[int]:
         """Those of all the generated code that the rings' packets can reach."""
@@ -131,6 +150,13 @@ class Streams:
                 beside = Beside(*map(b"".join, zip(*(lot[1] for lot in lots), strict=True)))
                 self._beside.append(tid, beside.moved(offset, stream.stored))
                 stream.stored += len(packets)
+
+    def _open(self, pid: int, tid: int) -> _Stream:
+        if stream := self._retired.get(pid, tid):
+            self._store.revive(stream.idx)
+            return stream
+        self._count += 1
+        return _Stream(self._count - 1, pid)
 
     def _encode(
         self, stream: _Stream, entries: Entries, ranges: bytes

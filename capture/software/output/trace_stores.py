@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import _pickle as pickle  # as in channel.py
+from array import array
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from zlib_ng import zlib_ng
 
 from ptcap.capture.host._native import read_tsc
-from ptcap.capture.software.output.streams import Chunk
-from ptcap.reader.build.streams import CONTINUOUS, SNAPSHOT, Owner, Streams
+from ptcap.reader.build.streams import CONTINUOUS, SNAPSHOT, Owner, Streams, StreamWriter
 from ptcap.reader.files import SHARED_BLOCK
 from ptcap.reader.perfdata import writer
 
 _WORTH_GATHERING, _GATHERED = 16 << 10, 4 << 20
+_PACKED_TOGETHER = 256
+
+
+class Chunk(NamedTuple):
+    """Packets that belong at `offset` of a thread's stream, which is perf's queue `idx`."""
+
+    pid: int
+    tid: int
+    idx: int
+    offset: int
+    packets: bytes | memoryview
 
 
 class TraceStore(Protocol):
@@ -22,6 +36,12 @@ class TraceStore(Protocol):
     def write(self, chunk: Chunk) -> None: ...
 
     def flush(self) -> None: ...
+
+    def retire(self, tid: int, idx: int) -> None:
+        """The stream will have no more chunks, unless its thread's id is used again."""
+
+    def revive(self, idx: int) -> None:
+        """It has been."""
 
 
 class InPerfData:
@@ -54,6 +74,12 @@ class InPerfData:
             self._first, self.size = None, 0
             self._record(chunk)
 
+    def retire(self, tid: int, idx: int) -> None:
+        pass
+
+    def revive(self, idx: int) -> None:
+        pass
+
     def _record(self, chunk: Chunk) -> None:
         pid, tid, idx, offset, packets = chunk
         if not self._snapshots:
@@ -67,13 +93,41 @@ class InStreams:
     """The reader makes the rest of the session around these, from a perf.data with no trace."""
 
     def __init__(self, directory: Path, *, snapshots: bool) -> None:
-        self.streams = Streams(directory)
+        self._streams = Streams(directory)
+        self._retired: dict[int, StreamWriter] = {}  # by idx
+        self._packed: list[tuple[array[int], bytes]] = []  # lots of those, with their keys
         self.size = 0
         self._kind = SNAPSHOT if snapshots else CONTINUOUS
 
     def write(self, chunk: Chunk) -> None:
-        stream = self.streams.writer(Owner(None, chunk.tid), chunk.idx)
+        stream = self._streams.writer(Owner(None, chunk.tid), chunk.idx)
         self.size += stream.add(self._kind, chunk.offset, read_tsc(), [chunk.packets])
 
     def flush(self) -> None:
-        self.streams.close()
+        self._streams.close()
+
+    def retire(self, tid: int, idx: int) -> None:
+        if stream := self._streams.set_aside(Owner(None, tid), idx):
+            self._retired[idx] = stream
+        if len(self._retired) >= _PACKED_TOGETHER:
+            lot = zlib_ng.compress(pickle.dumps(self._retired))
+            self._packed.append((array("I", self._retired), lot))
+            self._retired = {}
+
+    def streams(self) -> Streams:
+        """All of them, for the reader."""
+        while self._packed:
+            self._unpack(-1)
+        while self._retired:
+            self._streams.take_back(*self._retired.popitem())
+        return self._streams
+
+    def revive(self, idx: int) -> None:
+        place = next((n for n, (keys, _) in enumerate(self._packed) if idx in keys), None)
+        if place is not None:
+            self._unpack(place)
+        if stream := self._retired.pop(idx, None):
+            self._streams.take_back(idx, stream)
+
+    def _unpack(self, place: int) -> None:
+        self._retired |= pickle.loads(zlib_ng.decompress(self._packed.pop(place)[1]))
