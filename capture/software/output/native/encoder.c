@@ -51,7 +51,7 @@ static void put_psb_if_due(struct encoder *e, const struct job *job)
     put_tnt(s);
     e->next_psb = position(e, job) + PSB_PERIOD;
     s->last_ip = NO_IP; /* perf would expand a short address against the one before the PSB */
-    s->return_count = 0;
+    s->known_calls = 0;
     e->time++; /* readers take two PSBs of one time for an overlap of snapshots */
     put(s, PSB_HALF, 8);
     put(s, PSB_HALF, 8);
@@ -113,23 +113,10 @@ HOT void add_rounds(struct state *s, uint32_t word)
     add_outcomes(s, count, word >> 8 & 0xffff);
 }
 
-HOT void push_return(struct encoder *e, struct state *s, uint64_t address)
+HOT void push_call(const struct encoder *e, struct state *s, uint64_t address, uint32_t pointer)
 {
-    e->returns[++s->return_top] = address;
-    if (UNLIKELY(++s->return_count > RETURN_DEPTH))
-        s->return_count = RETURN_DEPTH;
-}
-
-/* Whether the return goes where decoders expect. If not, nothing on their stack is trusted. */
-HOT bool pop_return(const struct encoder *e, struct state *s)
-{
-    if (UNLIKELY(!e->compress_returns || !s->return_count ||
-                 e->returns[s->return_top--] != s->ip)) {
-        s->return_count = 0;
-        return false;
-    }
-    s->return_count--;
-    return true;
+    *++s->call = (struct call){address, pointer, 0};
+    s->known_calls += s->known_calls < e->most_known_calls;
 }
 
 HOT uint32_t pointer_of(const uint8_t *entry, unsigned kind)
@@ -147,10 +134,8 @@ HOT unsigned take_branch(struct encoder *e, struct state *s, const uint8_t *entr
         s->ip += (int64_t)(int32_t)word >> 8;
         return NEAR_SIZE;
     }
-    if (is_call(kind)) {
-        push_return(e, s, after);
-        *++s->call = (struct call){slot_word(after, pointer_of(entry, kind)), 0};
-    }
+    if (is_call(kind))
+        push_call(e, s, after, pointer_of(entry, kind));
     if (kind == LOG_NEAR_CALL) {
         s->ip = after + (int32_t)get32(entry + 4);
         return NEAR_CALL_SIZE;
@@ -159,21 +144,18 @@ HOT unsigned take_branch(struct encoder *e, struct state *s, const uint8_t *entr
     return LONG_SIZE;
 }
 
-HOT void put_target(const struct encoder *e, struct state *s, bool is_return)
-{
-    if (is_return && pop_return(e, s))
-        add_outcomes(s, 1, 1);
-    else
-        put_ip(s, TIP);
-}
-
-/* The same, for a thread that is all being traced. An irregular branch always gets a TIP. */
-HOT void put_target_with_pointer(struct encoder *e, struct state *s, struct job *job, unsigned kind,
-                                 uint32_t pointer)
+/* For a thread that is all being traced. An irregular branch always gets a TIP. */
+HOT void put_target(struct encoder *e, struct state *s, struct job *job, unsigned kind,
+                    uint32_t pointer)
 {
     if (kind == LOG_RETURN && LIKELY(is_regular_return(s->call, s->ip, pointer))) {
         s->call--;
-        put_target(e, s, true);
+        if (LIKELY(s->known_calls)) {
+            s->known_calls--;
+            add_outcomes(s, 1, 1);
+        } else {
+            put_ip(s, TIP);
+        }
         return;
     }
     put_tnt(s);
@@ -183,7 +165,7 @@ HOT void put_target_with_pointer(struct encoder *e, struct state *s, struct job 
         (kind == LOG_INDIRECT && UNLIKELY(!is_regular_jump(s->call, offset, pointer)))) {
         note_irregular(&job->pointers, e->calls, s->call, offset, pointer);
         s->call = e->calls;
-        s->return_count = kind == LOG_RETURN ? 0 : s->return_count;
+        s->known_calls = kind == LOG_RETURN ? 0 : s->known_calls;
     }
     put_address(s, TIP);
 }
@@ -210,9 +192,9 @@ static void follow_branch(struct encoder *e, struct job *job, const uint8_t *ent
         put_ip(s, TIP_PGD);
         s->enabled = false;
     } else if (kind >= LOG_INDIRECT && e->filtered) {
-        put_target(e, s, kind == LOG_RETURN);
+        put_ip(s, TIP);
     } else if (kind >= LOG_INDIRECT) {
-        put_target_with_pointer(e, s, job, kind, pointer_of(entry, kind));
+        put_target(e, s, job, kind, pointer_of(entry, kind));
     }
 }
 
@@ -312,7 +294,7 @@ HOT unsigned take_usual(struct encoder *e, struct state *s, struct job *job, con
     unsigned size = take_branch(e, s, entry, kind);
 
     if (kind >= LOG_INDIRECT)
-        put_target_with_pointer(e, s, job, kind, pointer);
+        put_target(e, s, job, kind, pointer);
     return size;
 }
 

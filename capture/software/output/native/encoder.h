@@ -21,21 +21,20 @@ struct state {
     bool running; /* whether the thread is in user mode */
     bool enabled; /* whether decoders take it to be: PacketEn */
     uint64_t ip, last_ip;
-    uint64_t tnt; /* branch outcomes not yet written, below a stop bit, as in a packet */
-    uint8_t return_top;
-    unsigned return_count;
+    uint64_t tnt;         /* branch outcomes not yet written, below a stop bit, as in a packet */
+    unsigned known_calls; /* the newest so many, whose returns decoders can foresee */
     uint8_t *out;
     struct call *call; /* the newest in `calls` */
 };
 
 /* What lasts from one piece of a thread's log to the next. */
 struct encoder {
-    bool timed, compress_returns, filtered;
+    bool timed, filtered;
+    unsigned most_known_calls; /* 0, if returns are not compressed */
     struct state state;
     uint64_t time;
     uint64_t written;       /* bytes of packets before this job's */
     uint64_t next_psb;      /* counted the same way */
-    uint64_t returns[256];  /* a ring */
     size_t depth, capacity; /* of `calls`, between jobs */
     struct call calls[];
 };

@@ -24,7 +24,7 @@ static void put_record(struct pointers *out, const struct call *told, const stru
     out->words[out->count++] = POINTER_HEAD | offset;
     out->words[out->count++] = pointer;
     for (; top > told; top--)
-        out->words[out->count++] = top->slot;
+        out->words[out->count++] = (top->address & 0x7fffffff) << 32 | top->slot;
 }
 
 void note_irregular(struct pointers *out, struct call *base, const struct call *top,

@@ -18,7 +18,8 @@
 #define BASE_FRAME 4096 /* the same, where the call is not known */
 
 struct call {
-    uint64_t slot; /* the low bits of its return address and of where that lies, as in the file */
+    uint64_t address; /* to which it returns */
+    uint64_t slot;    /* the low half of where that lies */
     uint64_t jump; /* the offset of its first jump << 16 | how far below the slot that left rsp */
 };
 
@@ -32,20 +33,15 @@ struct pointers {
 void note_irregular(struct pointers *out, struct call *base, const struct call *top,
                     uint64_t offset, uint32_t pointer);
 
-static inline uint64_t slot_word(uint64_t return_address, uint32_t pointer)
-{
-    return (return_address & 0x7fffffff) << 32 | pointer;
-}
-
 /* The base stands for all older calls. No return fits it. */
 static inline struct call base_at(uint32_t pointer)
 {
-    return (struct call){POINTER_HEAD | pointer, 0};
+    return (struct call){0, POINTER_HEAD | pointer, 0};
 }
 
 static inline bool is_regular_return(const struct call *top, uint64_t target, uint32_t pointer)
 {
-    return top->slot == slot_word(target, pointer - sizeof target);
+    return top->address == target && top->slot == (uint32_t)(pointer - sizeof target);
 }
 
 /* A jump table's jump looks like a switch to a stack just below, so it is kept in case it was. */
