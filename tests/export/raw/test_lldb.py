@@ -9,8 +9,9 @@ import pytest
 import ptcap
 from ptcap.export import export
 from tests.export.raw import sessions
+from tests.judges import libipt
 from tests.reader.builder import PID, TRUNCATED, Builder, psb_block, string
-from tests.support import tool
+from tests.support import build, tool
 
 # For each thread of each process: its id, and the address of each instruction or the error.
 DUMP = """
@@ -50,6 +51,17 @@ def test_a_software_session(arguments, preset, tmp_path):
     exported = export("lldb", session, tmp_path / "it's out")
     assert decoded(exported) == flows
     assert not [note for note in exported.notes if "different code" in note]
+
+
+@pytest.mark.parametrize("preset", [None, "coverage"])
+def test_system_calls_at_every_distance_from_a_psb(preset, tmp_path):
+    source = tmp_path / "calls.S"
+    source.write_text(
+        ".globl _start; _start: mov $20000, %ebx; 1: mov $24, %eax; syscall; dec %ebx; jnz 1b;"
+        "xor %edi, %edi; mov $231, %eax; syscall\n"
+    )
+    session = ptcap.run([build(source)], backend="software", preset=preset)
+    assert decoded(export("lldb", session, tmp_path / "out")) == libipt.instructions(session)
 
 
 @pytest.mark.parametrize("cpu_wide", [False, True])

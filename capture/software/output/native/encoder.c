@@ -8,6 +8,7 @@
 
 #define TNT_BATCH 42 /* outcomes gathered before any is written: seven full packets */
 #define TNT_FULL (1ull << TNT_BATCH)
+#define BEFORE_A_BRANCH 48 /* bytes of a TIP.PGE, and of the timestamps around it */
 #define MOST_PER_ENTRY 256 /* bytes of packets */
 
 /* So many bytes end on a multiple of 8, as perf's records do: the next can then be aligned. */
@@ -80,6 +81,8 @@ static void enable(struct encoder *e, const struct job *job)
 {
     if (e->state.enabled || !e->state.running || !wanted(e, job))
         return;
+    if (e->next_psb < position(e, job) + BEFORE_A_BRANCH)
+        e->next_psb = 0; /* lldb shows an instruction twice if a PSB comes right after a TIP.PGE */
     put_psb_if_due(e, job);
     put_time(e);
     put_ip(&e->state, TIP_PGE);
