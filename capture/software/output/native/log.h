@@ -11,7 +11,8 @@
  *
  * `taken` is the outcome of the last of the `branches`; the others are not taken. `length` is from
  * the path's start to the end of its last instruction, which has `size` bytes. It is signed, since
- * a path may go on through direct jumps.
+ * a path may go on through direct jumps. A direct branch to a stub that only jumps on may be given
+ * as one indirect branch, since the packets are the same.
  *
  * A NEAR entry is only that word. A NEAR_CALL adds the call's own displacement and the low half of
  * the stack pointer. The others add 64 bits, an address or a TSC, and the same half.
