@@ -43,9 +43,9 @@ class Output:
         self._has_generated = False
         config = _PT | _BRANCH | _PSB_PERIOD_4K | _TSC * timed | _NORETCOMP * (not compress_returns)
         self._events = [(writer.pt_attr(_PMU_TYPE, config), [1])]
-        self._file = writer.PerfDataWriter(
-            job.directory / "perf.data", self._events, gather=_GATHERED
-        )
+        # A lean stream's trace must not get to the disk before the records of its code.
+        gather = 0 if job.options.lean else _GATHERED
+        self._file = writer.PerfDataWriter(job.directory / "perf.data", self._events, gather=gather)
         settings = (timed, compress_returns, bool(job.options.filter))
         snapshot = bool(job.options.last)
         self._store: TraceStore = (

@@ -212,7 +212,7 @@ class PtraceLoop:
                 if at is At.WOKEN:
                     self._repairs.woken(thread, signalled=self._was_signalled_during_call(thread))
                 return self._proceed(thread)
-            if at in (At.CHECK, At.READING) and signals.is_fault(thread, number):
+            if at in (At.CHECK, At.READING, At.CALLED) and signals.is_fault(thread, number):
                 thread.step_at = thread.regs.rip  # the fault is ours: that memory cannot be read
                 return self._proceed(thread)
         elif isinstance(state, Stepping):

@@ -100,8 +100,12 @@ class CodeCache(Listener):
         ):
             raise OSError(errno.ENOMEM, "it has too much code")
         path = self.home.scratch(path_for(tid, unit.descriptor))
+        try:
+            map_path(call, self.home.address, path, span, EXECUTABLE, mmap.MAP_PRIVATE, forks=forks)
+        except FileExistsError:
+            self._floor = span.start  # the next may fit below
+            raise
         self._floor = span.start
-        map_path(call, self.home.address, path, span, EXECUTABLE, mmap.MAP_PRIVATE, forks=forks)
         self.bindings.append(binding := Binding(unit, read, span))
         self.home.list_unit(len(self.bindings) - 1, _NOWHERE, span.start)
         self.changes += 1

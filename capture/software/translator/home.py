@@ -29,12 +29,12 @@ class Home:
         memory[: len(FIRST_PAGE)] = FIRST_PAGE
         self._words[layout.HOME_PRIVATE // 8] = self._private_unit = private_unit
 
-    def clear(self) -> None:
-        """For another process."""
+    def erase(self) -> None:
+        """For another process, which will have the first page in memory of its own."""
         self._bytes[:] = _ZEROS
         self._words[layout.HOME_PRIVATE // 8] = self._private_unit
         self._guards.clear()
-        self.areas.forget_use()
+        self.areas.erase()
 
     def unit_header(self, base: int) -> bytes:
         """How a unit starts in this process."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import queue
 import struct
 from collections.abc import Callable
@@ -47,6 +48,7 @@ class LogAreas:
         """They fill `shared` from the offset `start`."""
         self._shared = shared
         self._free: queue.PriorityQueue[LogArea] = queue.PriorityQueue()
+        self._views: list[mmap.mmap] = []
         self._total = self._held = self._filled = 0
         self._add(start, AREA_SIZE)
 
@@ -56,8 +58,8 @@ class LogAreas:
         return self._total - self._held < 3
 
     @property
-    def are_in_use(self) -> bool:
-        return self._held > 0
+    def are_all_free(self) -> bool:
+        return self._free.qsize() == self._total
 
     def double(self, call: Call) -> None:
         self._grow(call, self._total, AREA_SIZE)
@@ -67,8 +69,10 @@ class LogAreas:
         self._filled += is_busy
         return is_busy
 
-    def forget_use(self) -> None:
+    def erase(self) -> None:
         self._filled = 0
+        for view in self._views:
+            view.madvise(mmap.MADV_REMOVE)
 
     def add_large(self, call: Call) -> None:
         self._grow(call, _LARGE_AREAS, _LARGE_SIZE)
@@ -90,7 +94,8 @@ class LogAreas:
         self._add(start, size)
 
     def _add(self, start: int, size: int) -> None:
-        memory = memoryview(self._shared.view(start))
+        self._views.append(self._shared.view(start))
+        memory = memoryview(self._views[-1])
         for offset in range(0, len(memory), size):
             address = self._shared.address + start + offset
             self._free.put(LogArea(address, memory[offset : offset + size]))

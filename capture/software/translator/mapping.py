@@ -55,7 +55,15 @@ def path_for(tid: int, descriptor: int) -> bytes:
 
 
 def map_path(
-    call: Call, home: int, path: int, where: range, prot: int, flags: int, *, forks: bool
+    call: Call,
+    home: int,
+    path: int,
+    where: range,
+    prot: int,
+    flags: int,
+    *,
+    forks: bool,
+    offset: int = 0,
 ) -> None:
     """For a single stop, in the routines of that `home`. `path` is an address."""
     access = os.O_RDWR if prot == WRITABLE else os.O_RDONLY
@@ -67,7 +75,7 @@ def map_path(
         r13=len(where),
         r14=prot,
         r10=flags,
-        r9=layout.HOME_DATA if prot == WRITABLE else 0,
+        r9=offset,
         r15=0 if forks else mmap.MADV_DONTFORK,
     )
     checked(regs.r8)

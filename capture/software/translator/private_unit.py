@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from bisect import bisect_right
 from functools import partial
 
@@ -31,12 +32,18 @@ class PrivateUnit(Unit):
 
     def clear(self) -> None:
         """Drop every translation. No thread may be in the unit, and no table may lead to it."""
-        memory, _, pieces = self.tables
-        if pieces:
-            memory[_native.UNIT_BUCKETS : _native.UNIT_BUCKETS + 4 * _BUCKETS] = bytes(4 * _BUCKETS)
+        memory = self.tables[0]
+        memory[_native.UNIT_BUCKETS : _native.UNIT_BUCKETS + 4 * _BUCKETS] = bytes(4 * _BUCKETS)
         self._pages.clear()
         self._checked.clear()
         self._start()
+
+    def erase(self) -> None:
+        """For another process."""
+        memory, _, pieces = self.tables
+        if pieces or self._pages or self._checked:
+            memory.madvise(mmap.MADV_REMOVE)
+            self.clear()
 
     @property
     def cramped(self) -> bool:

@@ -1,13 +1,14 @@
 """Gives each process a home and a private unit: if it can, those of a process that has ended.
 
-The process has to open them as files of ours. One that
-cannot, as it is another user's or has another /proc, makes new ones itself.
+The process has to open them as files of ours. One that cannot, as it is another user's or has
+another /proc, makes new ones itself.
 """
 
 from __future__ import annotations
 
 import contextlib
 import mmap
+import resource
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from ptcap.capture.software.translator.private_unit import PrivateUnit
 from ptcap.capture.software.translator.shared_memory import Shared, our_own
 
 _MOST_SPARE = 8
+_FILES_FOR_A_SPARE = 128  # of our limit. Each takes five.
 
 
 class Memory(NamedTuple):
@@ -38,6 +40,8 @@ class Memory(NamedTuple):
 class MemoryPool:
     def __init__(self) -> None:
         self._spare: list[Memory] = []
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = min(_MOST_SPARE, most_files // _FILES_FOR_A_SPARE)
 
     def give(self, call: Call, thread: Thread, address: int) -> Memory:
         """With its home at `address`. Raises FileExistsError if something is there."""
@@ -56,15 +60,11 @@ class MemoryPool:
         """No thread runs in it any more, but it may still be mapped."""
         spans = memory.home.shared.span, memory.private.shared.span
         memory.private.space = None
-        if (
-            not memory.is_ours
-            or spans != _spans(memory.home.address)
-            or memory.home.areas.are_in_use
-        ):
+        if not memory.is_ours or spans != _spans(memory.home.address):
             memory.close()
             return
         self._spare.append(memory)
-        if len(self._spare) > _MOST_SPARE:
+        if len(self._spare) > self._most:
             self._spare.pop(0).close()
 
     def _lend(self, call: Call, thread: Thread, address: int) -> Memory:
@@ -80,13 +80,14 @@ class MemoryPool:
         return memory
 
     def _take_spare(self, address: int) -> Memory | None:
-        """Only what the kernel shows to be unmapped, so that no process can reach into another."""
+        """Only what the kernel shows to be unmapped, and erased: no process learns of another."""
         for memory in self._spare:
             files = memory.home.shared, memory.private.shared
-            if memory.home.address == address and all(file.is_ours_alone() for file in files):
+            is_idle = memory.home.address == address and memory.home.areas.are_all_free
+            if is_idle and all(file.is_ours_alone() for file in files):
                 self._spare.remove(memory)
-                memory.home.clear()
-                memory.private.clear()
+                memory.home.erase()
+                memory.private.erase()
                 return memory
         return None
 
@@ -114,7 +115,7 @@ def _map(call: Call, thread: Thread, memory: Memory) -> None:
         undo.callback(call, MUNMAP, routines.start, len(routines))
         call(MADVISE, routines.start, len(routines), mmap.MADV_DONTFORK)
         thread.process.space.write(routines.start, home.FIRST_PAGE + path)
-        map_path(routines.start + len(home.FIRST_PAGE), data, WRITABLE)
+        map_path(routines.start + len(home.FIRST_PAGE), data, WRITABLE, offset=HOME_DATA)
         undo.callback(call, MUNMAP, data.start, len(data))
         map_path(memory.home.scratch(second_path), second.span, EXECUTABLE)
         undo.pop_all()

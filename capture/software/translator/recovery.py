@@ -29,7 +29,7 @@ class At(IntEnum):
     COPY = 1  # the same, among its own instructions
     CHECK = 2  # the same, comparing the code with its copy
     STALE = 3  # the same, and the code has changed
-    CALLED = 4  # at `ip`, by a call whose `entry` is not logged yet
+    CALLED = 4  # at `ip`, by a call whose `entry` is not logged yet. It may have faulted.
     ARRIVED = 5  # at `ip`
     JUMPED = 6  # at the address in rax, by a branch whose `entry` is not logged yet
     LANDING = 7  # at the address in the TARGET slot

@@ -168,7 +168,7 @@ HOT void put_target(struct encoder *e, struct state *s, struct job *job, unsigne
         (kind == LOG_INDIRECT && UNLIKELY(!is_regular_jump(s->call, offset, pointer)))) {
         note_irregular(&job->pointers, e->calls, s->call, offset, pointer);
         s->call = e->calls;
-        s->known_calls = kind == LOG_RETURN ? 0 : s->known_calls;
+        s->known_calls = 0;
     }
     put_address(s, TIP);
 }

@@ -16,7 +16,7 @@ static PyObject *new_encoder(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     struct encoder encoder = {
         .timed = timed,
-        .most_known_calls = compress_returns && !filtered ? RETURN_DEPTH : 0,
+        .most_known_calls = compress_returns ? RETURN_DEPTH : 0,
         .filtered = filtered,
         .state.tnt = NO_OUTCOMES,
         .written = written,

@@ -82,16 +82,20 @@ static void direct_call(struct unit *unit, const struct instruction *call)
     add_link(unit, HOLE(code, CALL_EXIT, LINK), call->target);
 }
 
-/* Decoders need the same for a branch and its stub's jump as for one indirect branch. */
+/* A branch and the jump of its stub make the packets of one indirect branch, and so one entry. */
 static void branch_through(struct unit *unit, const struct instruction *branch, uint64_t slot)
 {
-    begin(unit, T_FETCH_AHEAD, branch->ip);
-    load_address(unit, RAX, slot);
-    APPEND(unit, 0x48, 0x8b, 0x00); /* mov rax, [rax] */
-    if (branch->kind == CALL)
-        push_return_address(unit, branch);
     unsigned kind = branch->kind == CALL ? LOG_INDIRECT_CALL : LOG_INDIRECT;
 
+    begin(unit, T_FETCH, branch->ip);
+    if (branch->kind == CALL) {
+        push_return_address(unit, branch);
+        begin(unit, T_CALL_OF_STUB, branch->target);
+    } else {
+        begin(unit, T_JUMP_TO_STUB, branch->ip);
+    }
+    load_address(unit, RAX, slot);
+    APPEND(unit, 0x48, 0x8b, 0x00); /* mov rax, [rax] */
     dispatch(unit, branch->ip, word_of(unit, kind, branch));
 }
 

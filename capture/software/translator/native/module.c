@@ -78,6 +78,14 @@ static PyObject *entry_of(const struct piece *piece, const uint8_t *code)
     }
     if (piece->template == T_DISPATCH)
         return PyBytes_FromStringAndSize((const char *)HOLE(code, DISPATCH, WORD), 4);
+    if (piece->template == T_CALL_OF_STUB) { /* the call alone, from the DISPATCH that follows */
+        uint32_t word;
+
+        memcpy(&word, HOLE(code + (piece[1].offset - piece->offset), DISPATCH, WORD), 4);
+        put32(entry, word ^ (LOG_INDIRECT_CALL ^ LOG_NEAR_CALL) << 4);
+        put32(entry + 4, piece->ip - (piece[1].ip + (word >> 24)));
+        return PyBytes_FromStringAndSize((const char *)entry, sizeof entry);
+    }
     if (piece->template != T_CALL_EXIT)
         return PyBytes_FromString("");
     memcpy(entry, HOLE(code, CALL_EXIT, WORD), 4);

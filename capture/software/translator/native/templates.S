@@ -82,7 +82,7 @@
 
 /*
  * Switched off, a link is a `mov r11d` that falls through, and leaves rcx in r11. One byte switches
- * it, under any thread.
+ * it, under any thread. The link's name is at that byte, after a REX prefix that a `jmp` ignores.
  */
 .macro link name
     mov r11d, SOME
@@ -198,13 +198,14 @@
     mark AT_START, 0, SLOT_RAX, SLOT_RCX
     done FETCH
 
-/* The same for a branch to a stub that only jumps on, and whose operand is read in its stead. */
-    public FETCH_AHEAD
-    mark AT_START, 0
-    mov gs:[SLOT_RAX], rax
-    mov gs:[SLOT_RCX], rcx
+/* One of these follows for a branch to a stub, and stands before the code that reads its slot. */
+    public JUMP_TO_STUB
     mark AT_READING, 0, SLOT_RAX, SLOT_RCX
-    done FETCH_AHEAD
+    done JUMP_TO_STUB
+
+    public CALL_OF_STUB
+    mark AT_CALLED, 0, SLOT_RAX, SLOT_RCX
+    done CALL_OF_STUB
 
 /* An entry of 0 leads to the home's first routine. */
 .macro look_up

@@ -10,7 +10,7 @@ import pytest
 import ptcap
 from ptcap import decode
 from ptcap.export import export
-from tests.capture.software.helpers import behaviour, flows, passes, record
+from tests.capture.software.helpers import behaviour, flows, passes, patch_supervisor, record
 from tests.judges import assert_same_flow, libipt, perf, single_step
 from tests.support import build, ptcap_command, tool
 
@@ -33,6 +33,20 @@ def test_a_lean_session_is_the_same_but_for_perf_data(tmp_path, last):
 def test_a_lean_session_of_more_threads_than_are_kept_open():
     session = passes([behaviour("tasks.c"), "hundreds_of_threads"], lean=True)
     assert len(session.streams) == 301
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_trace_that_was_written_before_the_disk_filled_has_its_mappings(monkeypatch, lean):
+    patch_supervisor(
+        monkeypatch,
+        "import itertools, os; from ptcap.capture.software.output.streams import Streams; "
+        "count, add = itertools.count(), Streams.add; "
+        "full = lambda: os.write(os.open('/dev/full', os.O_WRONLY), b'.'); "
+        "Streams.add = lambda *arguments: add(*arguments) if next(count) < 21 else full()",
+    )
+    session = record(["sh", "-c", "/bin/true; " * 40], lean=lean)
+    assert "unfinished" in [problem.kind for problem in session.problems]
+    assert len(flows(session)) > 2
 
 
 def long_program(folder):

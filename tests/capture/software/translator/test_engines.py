@@ -82,14 +82,15 @@ def test_the_engines_agree(source, case):
         "movq $1, slot",
         "btsq $60, slot",
         "mov $8, %esp",
+        "movq $1, slot; mov $slot + 8, %esp",
     ],
-    ids=["unreadable", "unmapped-target", "non-canonical-target", "no-stack"],
+    ids=["unreadable", "unmapped-target", "non-canonical-target", "no-stack", "pushed-over"],
 )
 def test_a_branch_through_a_stub_faults_where_it_would(tmp_path, branch, trouble):
     source = tmp_path / "stub.S"
     source.write_text(
         f".globl _start; _start: {trouble}; {branch} stub; back: ret\n"
-        ".balign 4096; stub: jmp *slot(%rip)\n"
+        ".balign 4096; stub: endbr64; jmp *slot(%rip)\n"
         ".data; .balign 4096; slot: .quad back\n"
     )
     assert assert_engines_agree([build(source)])

@@ -33,6 +33,20 @@ signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGSTKFLT})
 os.kill(os.getpid(), signal.SIGSTKFLT) if sys.argv[1] == "process" else signal.raise_signal(16)
 os.execv("/bin/grep", ["grep", "Pnd", "/proc/self/status"])
 """
+SEARCHES_OUR_MEMORY = """
+import ctypes, mmap, sys
+if sys.argv[1] == "leave":
+    page = mmap.mmap(-1, 4096, prot=7)
+    page.write(b"\\x48\\xb8" + b"terceSym"[::-1] + b"\\xc3")  # movabs rax, ...; ret
+    function = ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+    for _ in range(1000):
+        function()
+for line in open("/proc/self/maps"):
+    start, end = (int(address, 16) for address in line.split()[0].split("-"))
+    if start in (0x7E8070000000, 0x7E8080001000):
+        print(int(b"terceSym"[::-1] in ctypes.string_at(start, end - start)), end="")
+print()
+"""
 
 
 def test_later_processes_get_the_same_few_files():
@@ -58,6 +72,17 @@ def test_no_translation_of_the_last_process_is_left():
     script = "".join(f'setarch -R "$0" {case}; ' for case in cases * 3) + ":"
     _, *children = flows(record_as_native(["sh", "-c", script, program]))
     assert len(children) == 6
+
+
+def test_nothing_of_the_last_process_can_be_read(monkeypatch):
+    patch_supervisor(  # so that each area is free in time, and the home is used again
+        monkeypatch,
+        "from ptcap.capture.software.translator import recovery; recovery._WORTH_LENDING = 1 << 30",
+    )
+    script = '"$0" -c "$1" leave; "$0" -c "$1" look; "$0" -c "$1" look; :'
+    first, *later = record(["sh", "-c", script, sys.executable, SEARCHES_OUR_MEMORY]).stdout.split()
+    assert first.startswith(b"1")
+    assert later == [b"00", b"00"]
 
 
 def test_a_process_that_cannot_open_our_files_makes_its_own(monkeypatch):
