@@ -9,7 +9,7 @@ import os
 import time
 
 _KEPT, _STEP, _WINDOW = 8 << 20, 4 << 20, 32 << 20
-_LONG_WAIT, _REST = 0.02, 20  # seconds; and for how many times as long the disk is then spared
+_REST = 10  # times as long as a wait for the disk, for which that is then spared
 
 
 class DropBehind:
@@ -22,7 +22,8 @@ class DropBehind:
         if size < self._due or (before := time.monotonic()) < self._resting_until:
             return
         self._due, start = size + _STEP, max(_KEPT, size - _WINDOW)
+        worked = time.thread_time()
         with contextlib.suppress(OSError):
             os.posix_fadvise(descriptor, start, size - start, os.POSIX_FADV_DONTNEED)
-        if (waited := time.monotonic() - before) > _LONG_WAIT:  # it must not set the pace
-            self._resting_until = before + _REST * waited
+        worked, after = time.thread_time() - worked, time.monotonic()
+        self._resting_until = after + _REST * (after - before - worked)  # it must not set the pace

@@ -96,10 +96,12 @@ class StreamWriter:
     that end a chunk, up to 7 of them, are held back until one of those has been seen.
     """
 
-    def __init__(self, directory: Path, name: str, owner: Owner, ledger: Ledger) -> None:
+    def __init__(
+        self, directory: Path, name: str, owner: Owner, ledger: Ledger, *, stays_cached: bool = True
+    ) -> None:
         self.name = name
         self.owner = owner
-        self.file = NewFile(directory / name, stays_cached=False)
+        self.file = NewFile(directory / name, stays_cached=stays_cached)
         self.segments: list[Segment] = []
         self.problems: list[Problem] = []
         self._ledger = ledger
@@ -273,7 +275,8 @@ def _zeros_ending(block: Bytes) -> int:
 class Streams:
     """The streams of a recording, of which only a few are open at a time."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, stays_cached: bool = True) -> None:
+        self._stays_cached = stays_cached
         self.ledgers: defaultdict[Owner, Ledger] = defaultdict(Ledger)
         self._directory = directory
         self._writers: dict[tuple[int, Owner], StreamWriter] = {}
@@ -299,7 +302,9 @@ class Streams:
             suffix = f"-{self._names[owner]}"
             self.ledgers[owner] = Ledger()
         name = f"trace/{owner.name}{suffix}.pt"
-        writer = StreamWriter(self._directory, name, owner, self.ledgers[owner])
+        writer = StreamWriter(
+            self._directory, name, owner, self.ledgers[owner], stays_cached=self._stays_cached
+        )
         self._writers[idx, owner] = writer
         return writer
 

@@ -5,6 +5,8 @@ import os
 import types
 import zlib
 
+import pytest
+
 from ptcap.reader import page_cache
 from ptcap.reader.files import NewFile
 
@@ -21,7 +23,8 @@ def write(monkeypatch, seconds_for_advice, mebibytes):
         now[0] += seconds_for_advice
 
     monkeypatch.setattr(os, "posix_fadvise", advise)
-    monkeypatch.setattr(page_cache, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    clocks = types.SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: 0)
+    monkeypatch.setattr(page_cache, "time", clocks)
     behind = page_cache.DropBehind()
     for size in range(1, mebibytes + 1):
         now[0] += 0.001
@@ -38,10 +41,11 @@ def test_each_later_page_is_advised_again_once_it_is_on_the_disk(monkeypatch):
     assert all(sum(part in span for span in advised) > 4 for part in range(8, 160))
 
 
-def test_a_slow_disk_does_not_set_the_pace(monkeypatch):
-    advised, seconds = write(monkeypatch, 0.2, 20_000)
+@pytest.mark.parametrize("wait", [0.003, 0.2])
+def test_a_slow_disk_does_not_set_the_pace(monkeypatch, wait):
+    advised, seconds = write(monkeypatch, wait, 20_000)
     assert advised
-    assert seconds < 20 * 1.1
+    assert seconds < 20 * 1.12
 
 
 def test_a_file_is_whole_with_or_without_the_advice(tmp_path, monkeypatch):

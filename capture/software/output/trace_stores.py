@@ -93,7 +93,7 @@ class InStreams:
     """The reader makes the rest of the session around these, from a perf.data with no trace."""
 
     def __init__(self, directory: Path, *, snapshots: bool) -> None:
-        self._streams = Streams(directory)
+        self._streams = Streams(directory, stays_cached=False)
         self._retired: dict[int, StreamWriter] = {}  # by idx
         self._packed: list[tuple[array[int], bytes]] = []  # lots of those, with their keys
         self.size = 0
