@@ -56,6 +56,7 @@ resident() { awk '/^VmRSS/ { print $2 * 1024 / 1e6 }' /proc/$PPID/status; }
 repeat() { i=0; while [ $((i += 1)) -le $1 ]; do /bin/true; done; }
 repeat 500; resident
 repeat $0; resident
+repeat $0; resident
 """
 
 
@@ -181,6 +182,7 @@ def memory(bench, record, clear):
     for options in ([], ["--lean"]):
         clear()
         script = [*record, *options, "--", "sh", "-c", EXECS, str(count)]
-        before, after = map(float, subprocess.check_output(list(map(str, script))).split())
-        what = " ".join([f"The supervisor's memory after {count:,} more execs", *options])
-        bench.row(what, f"{after:.1f} MB", f"before: {before:.1f} MB")
+        first, before, after = map(float, subprocess.check_output(list(map(str, script))).split())
+        what = " ".join([f"The supervisor's memory after {2 * count + 500:,} execs", *options])
+        earlier = f"after 500: {first:.1f} MB; after {count + 500:,}: {before:.1f} MB"
+        bench.row(what, f"{after:.1f} MB", earlier)
